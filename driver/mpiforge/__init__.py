@@ -1,0 +1,1 @@
+"""Builds, tests and indexes conda packages for distributed PyTorch over MPI."""

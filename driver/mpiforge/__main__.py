@@ -1,0 +1,3 @@
+from mpiforge.cli import main
+
+main()

@@ -1,0 +1,138 @@
+"""Carries out a plan: build, test, and only then promote."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+
+from mpiforge import files
+from mpiforge.errors import InputError, StepError
+from mpiforge.plan import Step
+from mpiforge.project import Project
+from mpiforge.records import LEVELS, Record
+from mpiforge.workspace import Workspace, check_can_build, open_workspace
+
+
+@dataclass(frozen=True)
+class TestResult:
+    step: Step
+    level: str | None
+    failure: StepError | None
+    log: Path
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "target": self.step.package.target.id,
+            "package": self.step.record.package,
+            "version": self.step.record.version,
+            "passed": not self.failure,
+            "level": self.level,
+            "log": str(self.log),
+        }
+
+
+def build(project: Project, wanted: Sequence[str]) -> list[Step]:
+    """Bring the channel up to date, and return the steps with their finished records."""
+    targets = project.targets()
+    check_can_build(project.settings.cache, targets)
+    steps = project.plan(targets, wanted)
+    records = [step.record for step in steps]
+    if all(step.action == "reuse" for step in steps) and project.channel.is_indexed(records):
+        for step in steps:
+            _report_reuse(project, step)
+        return steps
+    with open_workspace(project) as workspace:
+        project.channel.repair(target.platform for target in targets)
+        # What can fail quickly comes before any compile.
+        project.prepare(targets, wanted, every=False)
+        project.plan(targets, wanted, solve=True)
+        steps = project.prepare(targets, wanted, every=False)
+        for step in steps:
+            if step.action == "build":
+                workspace.stage(step)
+        finished = {record.stem: record for record in project.channel.contents().records}
+        for step in steps:
+            if step.action == "build":
+                needs = [finished[record.stem] for record in step.needs]
+                finished[step.record.stem] = _build_one(workspace, step, needs)
+            else:
+                _report_reuse(project, step)
+    return [replace(step, record=finished[step.record.stem]) for step in steps]
+
+
+def _report_reuse(project: Project, step: Step) -> None:
+    project.progress.note(f"reuse {step.record.package} {step.record.version} {step.record.build}")
+    for source in step.package.sources:
+        if source.fallback:
+            project.progress.warn(
+                f"this is Debian's {source.name} {source.version}, taken when upstream could not "
+                "be reached. --refresh tries upstream again."
+            )
+
+
+def _build_one(workspace: Workspace, step: Step, needs: Sequence[Record]) -> Record:
+    project = workspace.project
+    workspace.prepare(step, needs)
+    package = workspace.build(step)
+    record = replace(
+        step.record,
+        level=workspace.test(step, package),
+        sha256=files.sha256(package),
+        builder=project.settings.builder,
+        built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    )
+    project.channel.promote(package, record)
+    workspace.finish(step)
+    return record
+
+
+def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
+    """Rerun the test sections of packages in the channel, raising levels that they now reach."""
+    targets = project.targets()
+    check_can_build(project.settings.cache, targets)
+    named = {name.lower() for name in wanted}
+    steps = [s for s in project.plan(targets, wanted) if not named or s.record.package in named]
+    for step in steps:
+        if step.action == "build":
+            raise InputError(
+                f"{step.record.package} is not built for {step.package.target.id}: {step.reason}",
+                "Run `mpiforge build` with the same options first.",
+            )
+    results = []
+    with open_workspace(project) as workspace:
+        for step in {step.record.stem: step for step in steps}.values():
+            log = workspace.log_path(step)
+            workspace.prepare(step, step.needs)
+            try:
+                level = workspace.test(step, project.channel.verify(step.record).resolve())
+            except StepError as failure:
+                results.append(TestResult(step, None, failure, log))
+                continue
+            if LEVELS.index(level) > LEVELS.index(step.record.level):
+                project.channel.write_record(replace(step.record, level=level))
+            workspace.finish(step)
+            results.append(TestResult(step, level, None, log))
+    return results
+
+
+def install_line(project: Project, steps: Sequence[Step]) -> str:
+    """Return the conda command that installs one target's steps."""
+    path = os.path.relpath(project.channel.root)
+    # conda takes a bare word for the name of a hosted channel.
+    folder = str(project.channel.root.resolve()) if path.startswith(".") else f"./{path}"
+    needed = {record.stem for step in steps for record in step.needs}
+    records = project.channel.contents().records
+    specs = []
+    for record in (step.record for step in steps if step.record.stem not in needed):
+        rivals = (r for r in records if (r.package, r.subdir) == (record.package, record.subdir))
+        is_only_kind = all(
+            (rival.version, rival.inputs.variant) == (record.version, record.inputs.variant)
+            and rival.build_number <= record.build_number
+            for rival in rivals
+        )
+        exact = f"{record.package}={record.version}={record.build}"
+        specs.append(record.package if is_only_kind else exact)
+    channels = [word for name in (folder, *project.variants.channels) for word in ("-c", name)]
+    return shlex.join(["conda", "install", *channels, *specs])

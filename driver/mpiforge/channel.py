@@ -1,0 +1,122 @@
+"""A folder that conda can install from, holding only packages that passed their tests.
+
+A package enters in three atomic steps: its record, its file, the index. A record without a file
+only reserves a build number, and `repair` indexes a file that the index lacks.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpiforge import conda, files
+from mpiforge.errors import InputError, MpiforgeError
+from mpiforge.records import Record, read_record
+
+_RECORD_SUFFIX = ".record.json"
+# Other indexers write these, and clients would prefer a stale one to our repodata.json.
+_DERIVED_INDEXES = (
+    "repodata.json.zst",
+    "repodata.json.bz2",
+    "current_repodata.json",
+    "repodata_shards.msgpack.zst",
+)
+
+
+@dataclass(frozen=True)
+class Contents:
+    # Oldest first.
+    records: Sequence[Record]
+    # The highest build number ever used for each package name.
+    last_numbers: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Channel:
+    root: Path
+
+    def path_of(self, record: Record) -> Path:
+        return self.root / record.subdir / record.file
+
+    def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[int]:
+        """Hold this around every change."""
+        return files.locked(self.root / ".lock", on_wait)
+
+    def contents(self) -> Contents:
+        records = [read_record(path) for path in self.root.glob(f"*/[!.]*{_RECORD_SUFFIX}")]
+        numbers: dict[str, int] = {}
+        for file in (*(r.file for r in records), *(p.name for p in self.root.glob("*/*.conda"))):
+            if found := re.fullmatch(r"(.+)-[^-]+-(?:[^-]*_)?(\d+)\.conda", file):
+                numbers[found[1]] = max(numbers.get(found[1], 0), int(found[2]))
+        present = (record for record in records if self.path_of(record).is_file())
+        return Contents(sorted(present, key=lambda record: record.build_number), numbers)
+
+    def verify(self, record: Record) -> Path:
+        """Return a package's path, having checked that it still holds what was built."""
+        path = self.path_of(record)
+        if files.sha256(path) != record.sha256:
+            raise MpiforgeError(
+                f"{path} has changed since it was built", "Delete it, and build again."
+            )
+        return path
+
+    def write_record(self, record: Record) -> None:
+        path = self.root / record.subdir / f"{record.stem}{_RECORD_SUFFIX}"
+        files.write_text(path, json.dumps(record.to_json(), indent=2) + "\n")
+
+    def promote(self, package: Path, record: Record) -> None:
+        if self.path_of(record).exists():
+            raise MpiforgeError(f"{self.path_of(record)} exists, and a package is never replaced")
+        self.write_record(record)
+        with files.replacing(self.path_of(record)) as partial:
+            shutil.copyfile(package, partial)
+        self.repair([record.subdir])
+
+    def is_indexed(self, records: Iterable[Record]) -> bool:
+        return (self.root / "noarch/repodata.json").exists() and all(
+            record.file in self._index(record.subdir)["packages.conda"] for record in records
+        )
+
+    def repair(self, subdirs: Iterable[str]) -> None:
+        """Make each index list the recorded packages, and nothing whose file is gone."""
+        records = self.contents().records
+        for subdir in dict.fromkeys(("noarch", *subdirs, *(r.subdir for r in records))):
+            folder = self.root / subdir
+            for partial in folder.glob(".*.partial"):
+                partial.unlink()
+            index = self._index(subdir)
+            listed = {n: e for n, e in index["packages.conda"].items() if (folder / n).exists()}
+            missing = [r for r in records if r.subdir == subdir and r.file not in listed]
+            listed |= _index_entries([self.verify(record) for record in missing], subdir)
+            if listed != index["packages.conda"] or not (folder / "repodata.json").exists():
+                for name in _DERIVED_INDEXES:
+                    (folder / name).unlink(missing_ok=True)
+                text = json.dumps(index | {"packages.conda": listed}, indent=1, sort_keys=True)
+                files.write_text(folder / "repodata.json", text)
+
+    def _index(self, subdir: str) -> dict[str, Any]:
+        path = self.root / subdir / "repodata.json"
+        empty = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": {}}
+        if not path.exists():
+            return empty | {"repodata_version": 1}
+        try:
+            return empty | dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError):
+            raise InputError(
+                f"the index {path} is damaged", "Delete it, and `mpiforge build` writes it anew."
+            ) from None
+
+
+def _index_entries(packages: Sequence[Path], subdir: str) -> dict[str, Any]:
+    """Index copies elsewhere, because the indexer does not write atomically."""
+    if not packages:
+        return {}
+    with tempfile.TemporaryDirectory(prefix="mpiforge-") as scratch:
+        conda.make_channel(Path(scratch), [(subdir, package) for package in packages])
+        index = json.loads(Path(scratch, subdir, "repodata.json").read_bytes())
+        return dict(index["packages.conda"])

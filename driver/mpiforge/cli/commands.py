@@ -1,0 +1,150 @@
+"""One thin function for each command."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from mpiforge import build as building
+from mpiforge import fetch as fetching
+from mpiforge import files, host, reports
+from mpiforge import lint as linting
+from mpiforge.cli import display
+from mpiforge.cli.options import UserPath, option, with_project
+from mpiforge.errors import InputError
+from mpiforge.project import Project
+
+_packages = click.argument("packages", nargs=-1, metavar="[PACKAGE]...")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mpiforge")
+def mpiforge() -> None:
+    """Build a tested conda channel for distributed PyTorch over MPI."""
+
+
+@mpiforge.command()
+@click.argument("globs", nargs=-1, metavar="[GLOB]...")
+@with_project
+def targets(project: Project, globs: tuple[str, ...], as_json: bool) -> None:
+    """List the targets, and the level that each has reached in the channel."""
+    rows = reports.describe_targets(project, globs or project.settings.targets or ["*"])
+    if as_json:
+        display.as_json(rows)
+    else:
+        display.table(rows, ("id", "platform", "provider", "level", "gpu_archs"))
+
+
+@mpiforge.command()
+@option("--root", type=UserPath(exists=True, file_okay=False), default="/", help="Files to read.")
+@option("--machine", metavar="ARCH", help="The CPU of those files' machine, as `uname -m` says.")
+@with_project
+def detect(project: Project, root: Path, machine: str | None, as_json: bool) -> None:
+    """Describe this machine, or a copy of another's files, and name its target."""
+    found = asdict(host.detect(project.variants.machines, root, machine))
+    (display.as_json if as_json else display.facts)(found)
+
+
+@mpiforge.command()
+@_packages
+@with_project
+def plan(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
+    """Show what would be built, in order, and why."""
+    rows = [step.to_json() for step in project.plan(project.targets(), packages)]
+    (display.as_json if as_json else display.table)(rows)
+
+
+@mpiforge.command()
+@_packages
+@with_project
+def build(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
+    """Build and test what the channel lacks, and add it."""
+    steps = building.build(project, packages)
+    if as_json:
+        display.as_json(list({s.record.stem: s.record.to_json() for s in steps}.values()))
+    for target in dict.fromkeys(step.package.target.id for step in steps):
+        own = [step for step in steps if step.package.target.id == target]
+        display.say(f"\n{target} is ready ({reports.level_of(own)}). Install it with:")
+        display.say(f"  {building.install_line(project, own)}")
+
+
+@mpiforge.command()
+@_packages
+@with_project
+def test(project: Project, packages: tuple[str, ...], as_json: bool) -> int:
+    """Rerun the test sections of the packages in the channel."""
+    results = building.retest(project, packages)
+    for result in results:
+        if result.failure:
+            display.error(result.failure)
+    rows = [result.to_json() for result in results]
+    if as_json:
+        display.as_json(rows)
+    else:
+        display.table(rows, ("target", "package", "version", "passed", "level"))
+    return int(any(result.failure for result in results))
+
+
+@mpiforge.command()
+@_packages
+@with_project
+def fetch(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
+    """Download and check the sources, without building."""
+    steps = project.prepare(project.targets(), packages, every=True)
+    rows = [
+        {
+            "name": source.name,
+            "version": source.version,
+            "origin": source.origin,
+            "sha256": source.sha256,
+            "path": str(fetching.cached_path(source, project.settings.cache)),
+        }
+        for source in {s.sha256: s for step in steps for s in step.package.sources}.values()
+    ]
+    if as_json:
+        display.as_json(rows)
+    else:
+        display.table(rows, ("name", "version", "origin", "path"))
+
+
+@mpiforge.command()
+@click.option(
+    "-o",
+    "--output",
+    type=UserPath(dir_okay=False, allow_dash=True),
+    help="The file to write, or - for stdout; ./build/variants/TARGET.yaml by default.",
+)
+@with_project
+def render(project: Project, output: Path | None, as_json: bool) -> None:
+    """Write a target's variant file, for building without the driver."""
+    chosen = project.targets()
+    if output and len(chosen) > 1:
+        raise InputError(
+            f"{len(chosen)} targets do not fit in one file", "Name one, or leave out --output."
+        )
+    rows = []
+    for target in chosen:
+        variant, text = reports.variant_file(project, target)
+        path = output or Path("build/variants", f"{target.id}.yaml")
+        if path != Path("-"):
+            files.write_text(path, text)
+            display.say(f"wrote {path}")
+        elif not as_json:
+            click.echo(text, nl=False)
+        rows.append({"target": target.id, "path": str(path), "variant": variant})
+    if as_json:
+        display.as_json(rows)
+
+
+@mpiforge.command()
+@with_project
+def lint(project: Project, as_json: bool) -> int:
+    """Check the variant files, and render every recipe for every target."""
+    findings = linting.lint(project)
+    if as_json:
+        display.as_json([asdict(finding) for finding in findings])
+    for finding in findings:
+        display.say(f"{finding.where}: {finding.problem}. {finding.remedy}")
+    if not findings:
+        display.say("The variant files and recipes are in order.")
+    return int(bool(findings))

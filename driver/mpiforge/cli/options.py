@@ -1,0 +1,104 @@
+"""The options that all commands share, each with its MPIFORGE_ variable."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mpiforge import tools
+from mpiforge.cli.display import TerminalProgress
+from mpiforge.project import Project
+from mpiforge.settings import Settings
+
+Command = Callable[..., int | None]
+
+
+class UserPath(click.Path):
+    """A path in which ~ works even where no shell expanded it, as after `NAME=`."""
+
+    def __init__(self, **checks: Any) -> None:
+        super().__init__(path_type=Path, **checks)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(Path(value).expanduser(), param, ctx)
+
+
+class _Pair(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "pair"
+    envvar_list_splitter = ":"
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        name, _, rest = value.partition("=")
+        if not name or not rest:
+            self.fail(f"expected {param.metavar if param else 'NAME=VALUE'}.", param, ctx)
+        return name.strip().lower(), self._kind.convert(rest, param, ctx)
+
+
+def option(flag: str, name: str = "", **details: Any) -> Callable[[Command], Command]:
+    variable = "MPIFORGE_" + flag.lstrip("-").upper().replace("-", "_")
+    return click.option(*filter(None, (flag, name)), envvar=variable, show_envvar=True, **details)
+
+
+def _choice(choices: Sequence[str]) -> Any:
+    return click.Choice(choices, case_sensitive=False)
+
+
+_FOLDER = UserPath(file_okay=False)
+_COMMON = (
+    option("--target", "targets", multiple=True, metavar="GLOB", help="Targets; repeatable."),
+    option("--torch-from", metavar="PROVIDER", type=str.lower, help="Where PyTorch comes from."),
+    option("--channel", type=_FOLDER, help="The channel to fill; ./channel by default."),
+    option("--recipes", type=UserPath(exists=True, file_okay=False), help="Other recipes."),
+    option(
+        "--variants",
+        multiple=True,
+        type=UserPath(exists=True),
+        help="Your own variant file, or a folder of them; repeatable.",
+    ),
+    option("--sources", type=_choice(["upstream", "debian"]), help="Use this origin only."),
+    option(
+        "--source",
+        "local_sources",
+        multiple=True,
+        metavar="NAME=PATH",
+        type=_Pair(UserPath(exists=True)),
+        help="Use your own archive or folder; repeatable.",
+    ),
+    option(
+        "--source-version",
+        "source_versions",
+        multiple=True,
+        metavar="NAME=VERSION",
+        type=_Pair(click.STRING),
+        help="Use another listed release; repeatable.",
+    ),
+    option("--refresh", is_flag=True, help="Solve PyTorch and try upstream sources anew."),
+    option("--builder", type=_choice(list(tools.PINS)), help="rattler-build by default."),
+    option("--jobs", metavar="N", type=click.IntRange(min=1), help="Compilers to run at once."),
+    option("--cache", type=_FOLDER, help="For sources, tools, ccache and scratch space."),
+    option("--logs", type=_FOLDER, help="Where logs go; ./build/logs by default."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, on stdout."),
+)
+
+
+def with_project(command: Command) -> Command:
+    """Add the common options to a command, and pass it the Project that they describe."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> int | None:
+        given = {field.name: arguments.pop(field.name) for field in fields(Settings)}
+        for pairs in ("local_sources", "source_versions"):
+            given[pairs] = dict(given[pairs])
+        settings = Settings(**{name: value for name, value in given.items() if value})
+        return command(Project(settings, TerminalProgress()), **arguments)
+
+    decorated: Command = run
+    for add_option in reversed(_COMMON):
+        decorated = add_option(decorated)
+    return decorated

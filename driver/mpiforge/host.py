@@ -1,0 +1,199 @@
+"""Describes a machine from its files, and chooses its target."""
+
+import json
+import platform
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from mpiforge import process
+from mpiforge.document import Node
+from mpiforge.errors import MpiforgeError
+from mpiforge.matching import Match, read_match, version_key
+
+FACTS = (
+    "machine",
+    "family",
+    "l4t",
+    "jetpack",
+    "gpu",
+    "gpu_arch",
+    "gpu_driver",
+    "cuda_toolkit",
+    "container",
+)
+_MACHINE_NAMES = {"amd64": "x86_64", "x86-64": "x86_64", "x64": "x86_64", "arm64": "aarch64"}
+_CONDA_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+
+
+@dataclass(frozen=True)
+class Host:
+    machine: str
+    family: str
+    l4t: str | None
+    jetpack: str | None
+    gpu: bool
+    gpu_arch: str | None
+    gpu_driver: str | None
+    cuda_toolkit: str | None
+    container: bool
+    target: str | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Board:
+    family: str
+    gpu_arch: str | None
+    # Globs for the lines that name it: device tree, DMI, or PCI vendor:device.
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    match: Match
+    target: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Machines:
+    """What machines.yaml says."""
+
+    boards: tuple[Board, ...]
+    jetpacks: Mapping[str, str]
+    choices: tuple[Choice, ...]
+
+
+def read_machines(hardware: Node, choose: Node) -> Machines:
+    fields = hardware.fields(optional=("boards", "jetpacks"))
+    boards = (
+        node.fields("family", "names", optional=("gpu_arch",))
+        for node in fields["boards"].entries().values()
+    )
+    choices = (node.fields("reason", optional=("match", "target")) for node in choose.items())
+    return Machines(
+        tuple(Board(b["family"].text(), _maybe(b["gpu_arch"]), b["names"].texts()) for b in boards),
+        {l4t: node.text() for l4t, node in fields["jetpacks"].entries().items()},
+        tuple(
+            Choice(read_match(c["match"], FACTS), _maybe(c["target"]), c["reason"].text())
+            for c in choices
+        ),
+    )
+
+
+def _maybe(node: Node) -> str | None:
+    return None if node.value is None else node.text()
+
+
+def this_platform() -> str:
+    """Return conda's name for the platform that the driver runs on."""
+    return _CONDA_PLATFORMS.get(platform.machine(), platform.machine())
+
+
+def detect(machines: Machines, root: Path = Path("/"), machine: str | None = None) -> Host:
+    machine = (machine or platform.machine()).lower()
+    machine = _MACHINE_NAMES.get(machine, machine)
+    l4t = _l4t(root)
+    board = _board(machines, root) if machine != "x86_64" else None
+    driver = _find(r"Kernel Module.*?\s(\d+(?:\.\d+)+)", _read(root, "proc/driver/nvidia/version"))
+    gpu = bool(l4t or board or driver or (root / "usr/lib/wsl/lib/libcuda.so.1").exists())
+    gpu_arch = board.gpu_arch if board else None
+    if gpu and not gpu_arch and root == Path("/"):
+        gpu_arch = _ask_nvidia_smi()
+    jetpack, remark = _jetpack(machines, l4t)
+    unnamed = "jetson" if l4t else "x86" if machine == "x86_64" else "other"
+    host = Host(
+        machine=machine,
+        family=board.family if board else unnamed,
+        l4t=l4t,
+        jetpack=jetpack,
+        gpu=gpu,
+        gpu_arch=gpu_arch,
+        gpu_driver=driver,
+        cuda_toolkit=_toolkit(root),
+        container=any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv")),
+    )
+    facts = {name: None if (v := getattr(host, name)) is None else str(v) for name in FACTS}
+    choice = next((choice for choice in machines.choices if choice.match.holds(facts)), None)
+    if not choice:
+        return replace(host, reason="No target is listed for this kind of machine.")
+    return replace(host, target=choice.target, reason=f"{choice.reason} {remark}".strip())
+
+
+def _read(root: Path, name: str) -> str:
+    try:
+        return (root / name).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+def _find(pattern: str, text: str) -> str | None:
+    found = re.search(pattern, text)
+    return found[1] if found else None
+
+
+def _l4t(root: Path) -> str | None:
+    release = _read(root, "etc/nv_tegra_release")
+    if found := re.search(r"R(\d+) \(release\), REVISION: (\d+(?:\.\d+)*)", release):
+        return f"{found[1]}.{found[2]}"
+    for package in _read(root, "var/lib/dpkg/status").split("\n\n"):
+        if re.search(r"(?m)^Package: nvidia-l4t-core$", package) and " ok installed" in package:
+            return _find(r"(?m)^Version: (\d+(?:\.\d+)+)", package)
+    return None
+
+
+def _board(machines: Machines, root: Path) -> Board | None:
+    texts = [
+        _read(root, name)
+        for name in (
+            "proc/device-tree/compatible",
+            "proc/device-tree/model",
+            # Where a container hides the device tree, its launcher may leave the model here.
+            "tmp/nv_jetson_model",
+            "sys/class/dmi/id/product_name",
+            "sys/class/dmi/id/product_family",
+        )
+    ]
+    texts += [
+        ":".join(_read(device, part).strip().removeprefix("0x") for part in ("vendor", "device"))
+        for device in root.glob("sys/bus/pci/devices/*")
+    ]
+    names = [name.strip().lower() for text in texts for name in re.split(r"[\0\n]", text)]
+    for board in machines.boards:
+        if any(fnmatchcase(name, glob.lower()) for glob in board.names for name in names):
+            return board
+    return None
+
+
+def _jetpack(machines: Machines, l4t: str | None) -> tuple[str | None, str]:
+    """Return the JetPack release, and a remark if the L4T release is not listed."""
+    if l4t is None:
+        return None, ""
+    for listed, jetpack in machines.jetpacks.items():
+        if version_key(listed) == version_key(l4t):
+            return jetpack, ""
+    return None, f"L4T {l4t} is not a listed release, so it is treated like others of its series."
+
+
+def _toolkit(root: Path) -> str | None:
+    try:
+        text = str(json.loads(_read(root, "usr/local/cuda/version.json"))["cuda"]["version"])
+    except (ValueError, LookupError, TypeError):
+        text = _read(root, "usr/local/cuda/version.txt")
+    return _find(r"(\d+\.\d+)", text)
+
+
+def _ask_nvidia_smi() -> str | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    try:
+        answer = process.capture(
+            [program, "--query-gpu=compute_cap", "--format=csv,noheader"], timeout=10
+        )
+    except MpiforgeError:
+        return None
+    return _find(r"(?m)^(\d+\.\d+)\s*$", answer.stdout)

@@ -1,0 +1,82 @@
+"""A package's log, and finding the lines in it that explain a failure."""
+
+import re
+from collections import deque
+from pathlib import Path
+
+from mpiforge.errors import StepError
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CAUSE = re.compile(
+    r"(?i:\berror):|\w+(Error|Exception)\b:|undefined reference|command not found|\bKilled\b"
+    r"|No space left|CMake Error|^FAILED|\*\*\* "
+)
+# Probes that are expected to fail, and commands that merely mention an error.
+_NOT_A_CAUSE = re.compile(r"^(checking |\+ |\| |conftest\.|configure:\d+:)|\(ignored\)$")
+_FRAME = re.compile(r"^(==>|<==|\[ERROR\]|\s*$)")
+_SCRIPT_FAILED = "Script failed with status"
+_MAX_LINES = 12
+_REMEDIES = {
+    "No space left": "A disk is full. Free some space, or pass --cache with a folder elsewhere.",
+    "Killed signal": "A compiler ran out of memory. Pass a lower --jobs.",
+}
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._start = path.stat().st_size if path.exists() else 0
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def write(self, line: str) -> str:
+        """Append a line, and return it without terminal codes."""
+        line = _ANSI.sub("", line)
+        try:
+            self._file.write(line + "\n")
+        except OSError as error:
+            error.filename = self.path
+            raise
+        return line
+
+    def close(self) -> None:
+        self._file.close()
+
+    def lines(self) -> list[str]:
+        """Return what was written through this object."""
+        with self.path.open("rb") as file:
+            file.seek(self._start)
+            return file.read().decode(errors="replace").splitlines()
+
+    def failure(self, summary: str) -> StepError:
+        lines = self.lines()
+        remedies = (r for sign, r in _REMEDIES.items() if any(sign in line for line in lines))
+        return StepError(
+            summary,
+            *(f"| {line[:300]}" for line in excerpt(lines)),
+            next(remedies, ""),
+            f"Full log: {self.path}",
+        )
+
+
+def excerpt(lines: list[str]) -> list[str]:
+    """Return the first errors that a script printed, or else the last thing that was said."""
+    ends = [index for index, line in enumerate(lines) if _SCRIPT_FAILED in line]
+    if not ends:
+        # The builder itself gave up, and its last message says why.
+        starts = [index for index, line in enumerate(lines) if line.startswith("Error:")]
+        last = lines[starts[-1] :] if starts else lines[-_MAX_LINES:]
+        return [line for line in last if line.strip()][: 2 * _MAX_LINES]
+    said: deque[str] = deque(maxlen=_MAX_LINES)
+    causes: dict[str, None] = {}
+    for line in lines[: ends[0]]:
+        if line.startswith("==>"):
+            said.clear()
+            causes.clear()
+        if _FRAME.match(line):
+            continue
+        said.append(line)
+        if _CAUSE.search(line) and not _NOT_A_CAUSE.search(line):
+            causes[line] = None
+    status = lines[ends[0]].removeprefix("[ERROR] ")
+    return [*(list(causes)[:_MAX_LINES] or said), status]

@@ -1,0 +1,162 @@
+"""Finds recipes, and asks rattler-build what each means for a variant."""
+
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mpiforge import conda, document, files, process
+from mpiforge.errors import InputError
+from mpiforge.targets import variant_key
+
+
+@dataclass(frozen=True)
+class RenderedRecipe:
+    folder: Path
+    digest: str
+    name: str
+    version: str
+    subdir: str
+    # Only the keys that the recipe uses.
+    variant: Mapping[str, str]
+    # The names of all that it needs to be built, run and tested.
+    requirements: frozenset[str]
+    host_specs: tuple[str, ...]
+    sources: tuple[Mapping[str, Any], ...]
+    # The content's hash for each source that is a `path`.
+    path_digests: Mapping[str, str]
+    has_tests: bool
+    has_licence: bool
+
+
+def find_recipes(root: Path) -> list[Path]:
+    folders = sorted(path.parent for path in root.glob("[!.]*/recipe.yaml"))
+    if not folders:
+        raise InputError(
+            f"{root} holds no recipes", "--recipes takes a folder of NAME/recipe.yaml files."
+        )
+    return folders
+
+
+def variant_text(variant: Mapping[str, str]) -> str:
+    """Write a variant file that both builders read."""
+    truth = {"true": True, "false": False}
+    return "".join(
+        f"{yaml.safe_dump(key).splitlines()[0]}: {json.dumps([truth.get(value.lower(), value)])}\n"
+        for key, value in sorted(variant.items())
+    )
+
+
+class Renderer:
+    """Renders each recipe once for each combination of the keys that it mentions."""
+
+    def __init__(self, rattler_build: Callable[[], Path]) -> None:
+        self._rattler_build = rattler_build
+        self._digest = cache(files.tree_digest)
+        self._words = cache(_words_in)
+        self._rendered: dict[object, RenderedRecipe | None] = {}
+
+    def render(
+        self, folder: Path, platform: str, variant: Mapping[str, str]
+    ) -> RenderedRecipe | None:
+        """Return None if the recipe skips this variant."""
+        words = self._words(folder)
+        mentioned = {k: v for k, v in variant.items() if k in words or _is_implicit(k)}
+        key = (folder, platform, frozenset(mentioned.items()))
+        if key not in self._rendered:
+            outputs = self._run(folder, platform, mentioned)
+            if len(outputs) > 1:
+                raise InputError(
+                    f"{folder / 'recipe.yaml'} makes {len(outputs)} packages for one target",
+                    "Give each package a recipe of its own, and each variant key one value.",
+                )
+            self._rendered[key] = self._read(folder, outputs[0], mentioned) if outputs else None
+        return self._rendered[key]
+
+    def _run(self, folder: Path, platform: str, variant: Mapping[str, str]) -> list[Any]:
+        with tempfile.TemporaryDirectory(prefix="mpiforge-") as scratch:
+            variant_file = Path(scratch, "variant.yaml")
+            variant_file.write_text(variant_text(variant), encoding="utf-8")
+            answer = process.capture(
+                [
+                    *(self._rattler_build(), "build", "--render-only", "--quiet", "--color=never"),
+                    f"--recipe={folder.absolute() / 'recipe.yaml'}",
+                    f"--variant-config={variant_file}",
+                    f"--target-platform={platform}",
+                    f"--output-dir={scratch}",
+                ],
+                env={"COLUMNS": "1000"},
+            )
+        if answer.status != 0:
+            raise _render_error(folder / "recipe.yaml", answer.stderr)
+        return list(json.loads(answer.stdout or "[]"))
+
+    def _read(self, folder: Path, output: Any, variant: Mapping[str, str]) -> RenderedRecipe:
+        recipe, configuration = output["recipe"], output["build_configuration"]
+        name = recipe["package"]["name"]
+        sources = tuple(recipe.get("source", ()))
+        paths = [source["path"] for source in sources if "path" in source]
+        for path in paths:
+            if not (folder / path).exists():
+                raise InputError(
+                    f"{folder / 'recipe.yaml'}: the source {path} does not exist",
+                    "The path counts from the recipe's folder. Correct it, or copy the source too.",
+                )
+        used = set(map(variant_key, configuration["variant"]))
+        host = recipe["requirements"].get("host", ())
+        return RenderedRecipe(
+            folder=folder,
+            digest=self._digest(folder),
+            name=name,
+            version=str(recipe["package"]["version"]),
+            subdir=configuration["target_platform"],
+            variant={key: value for key, value in variant.items() if key in used},
+            requirements=frozenset(_required_names(recipe)) - {name},
+            host_specs=tuple(spec for spec in host if isinstance(spec, str)),
+            sources=sources,
+            path_digests={path: self._digest((folder / path).resolve()) for path in paths},
+            has_tests=bool(recipe.get("tests")),
+            has_licence=bool(recipe.get("about", {}).get("license_file")),
+        )
+
+
+def _is_implicit(key: str) -> bool:
+    """Whether the builder reads this key without the recipe naming it."""
+    return "compiler" in key or "stdlib" in key or key.startswith(("cdt_", "channel_"))
+
+
+def _words_in(folder: Path) -> frozenset[str]:
+    # Loading first gives the same limits and messages as for variant files.
+    document.load(folder / "recipe.yaml")
+    text = "\n".join(
+        path.read_text(encoding="utf-8", errors="replace")
+        for path in (folder / "recipe.yaml", *folder.rglob("*.sh"), *folder.rglob("*.py"))
+    )
+    words = (*re.findall(r"\w+", text), *re.findall(r"[\w.-]+", text))
+    return frozenset(map(variant_key, words))
+
+
+def _required_names(recipe: Mapping[str, Any]) -> Iterator[str]:
+    for part in (recipe, *recipe.get("tests", ())):
+        for section in ("build", "host", "run"):
+            requirements: Sequence[Any] = part.get("requirements", {}).get(section, ())
+            for spec in requirements:
+                if isinstance(spec, str):
+                    yield conda.spec_name(spec)
+                else:
+                    yield from (pin["name"] for pin in spec.values())
+
+
+def _render_error(path: Path, report: str) -> InputError:
+    """Reduce rattler-build's drawing of an error to its place, cause and advice."""
+    line = re.search(r"─\[.*:(\d+):\d+\]", report)
+    prose = re.sub(r"(?ms)^ *╭─.*?^ *╰─+$", "", report)
+    cause, _, advice = re.sub(r"Error:|[×│╰├─▶]", " ", prose).partition("help:")  # noqa: RUF001
+    cause = " ".join(cause.replace("Failed to parse recipe", "").split())
+    return InputError(f"{path}{f':{line[1]}' if line else ''}: {cause}", " ".join(advice.split()))

@@ -1,0 +1,85 @@
+"""What went into each package of a channel, and how far it was checked."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mpiforge.errors import InputError
+
+FORMAT = 1
+LEVELS = ("rendered", "built", "emulated", "tested", "gpu-tested")
+
+_T = TypeVar("_T", "Inputs", "Record")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that decides a package's content."""
+
+    platform: str
+    recipe: str
+    sources: list[str]
+    variant: dict[str, str]
+    # For each linked package of another channel: the `spec` asked for and the `build` taken.
+    links: dict[str, dict[str, str]]
+    # The fingerprints of our packages that it needs.
+    dependencies: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Record:
+    package: str
+    version: str
+    build: str
+    build_number: int
+    subdir: str
+    target: str
+    fingerprint: str
+    inputs: Inputs
+    # The exact builds of our packages that it was built against.
+    built_against: dict[str, str]
+    sources: list[dict[str, Any]]
+    level: str = "rendered"
+    sha256: str = ""
+    builder: str = ""
+    built_at: str = ""
+
+    @property
+    def stem(self) -> str:
+        return f"{self.package}-{self.version}-{self.build}"
+
+    @property
+    def file(self) -> str:
+        return f"{self.stem}.conda"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "file": self.file, **asdict(self)}
+
+
+def _known_fields(kind: type[_T], data: Mapping[str, Any]) -> _T:
+    return kind(**{field.name: data[field.name] for field in fields(kind) if field.name in data})
+
+
+def read_record(path: Path) -> Record:
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] > FORMAT:
+            raise InputError(
+                f"{path} has format {data['format']}, and this mpiforge reads up to {FORMAT}",
+                "Upgrade mpiforge, or pass another --channel.",
+            )
+        record = _known_fields(Record, data | {"inputs": _known_fields(Inputs, data["inputs"])})
+        if record.level not in LEVELS or not isinstance(record.build_number, int):
+            raise ValueError
+    except (ValueError, LookupError, TypeError):
+        raise InputError(
+            f"the record {path} is damaged", "Restore it, or delete it to build the package again."
+        ) from None
+    return record

@@ -1,0 +1,32 @@
+"""What the user asked for, and where things are kept."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the data inside the package; a checkout has it at the top.
+DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpiforge"
+
+
+@dataclass(frozen=True)
+class Settings:
+    targets: tuple[str, ...] = ()
+    torch_from: str | None = None
+    channel: Path = Path("channel")
+    recipes: Path = DATA / "recipes"
+    variants: tuple[Path, ...] = ()
+    # "upstream" or "debian". None takes upstream, and Debian where that cannot be reached.
+    sources: str | None = None
+    local_sources: Mapping[str, Path] = field(default_factory=dict)
+    source_versions: Mapping[str, str] = field(default_factory=dict)
+    refresh: bool = False
+    builder: str = "rattler-build"
+    jobs: int | None = None
+    cache: Path = field(default_factory=default_cache)
+    logs: Path = Path("build/logs")

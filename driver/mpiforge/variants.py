@@ -1,0 +1,87 @@
+"""Loads the built-in variant files with a user's own laid over them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mpiforge import document
+from mpiforge.document import Node
+from mpiforge.errors import InputError
+from mpiforge.host import Machines, read_machines
+from mpiforge.sources import Releases, read_sources
+from mpiforge.targets import Target, read_targets, read_variant
+
+# A later file adds to these lists, merges into these mappings, and replaces `channels`.
+_LISTS = ("matrix", "rules", "exclude", "choose")
+_MAPPINGS = ("variant", "labels", "systems", "providers", "sources", "hardware")
+_SECTIONS = (*_LISTS, *_MAPPINGS, "channels")
+
+
+@dataclass(frozen=True)
+class Variants:
+    targets: tuple[Target, ...]
+    sources: Mapping[str, Releases]
+    machines: Machines
+    channels: tuple[str, ...]
+    # Variant keys that show in build strings, each with its prefix.
+    labels: Mapping[str, str]
+
+
+def _yaml_files(folder: Path) -> dict[str, Path]:
+    return {
+        path.stem.lower(): path
+        for path in sorted(folder.iterdir())
+        if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith(".")
+    }
+
+
+def variant_files(builtin: Path, own: Sequence[Path]) -> list[Path]:
+    """List the files in order. In a folder, one with a built-in file's name replaces that file."""
+    base = _yaml_files(builtin)
+    overlays = []
+    for path in own:
+        if not path.is_dir():
+            overlays.append(path)
+            continue
+        found = _yaml_files(path)
+        if not found:
+            raise InputError(f"{path} holds no .yaml file", "Pass a variant file or its folder.")
+        base |= {name: file for name, file in found.items() if name in base}
+        overlays += [file for name, file in found.items() if name not in base]
+    return [*base.values(), *overlays]
+
+
+def load_variants(paths: Sequence[Path]) -> Variants:
+    data = {name: Node(None, paths[0], 1) for name in _SECTIONS}
+    for path in paths:
+        for name, node in document.load(path).fields(optional=_SECTIONS).items():
+            if node.value is None:
+                continue
+            if name == "choose":
+                data[name] = replace(node, value=node.items() + data[name].items())
+            elif name in _LISTS:
+                data[name] = replace(node, value=data[name].items() + node.items())
+            else:
+                data[name] = node.laid_over(data[name])
+    for name in ("systems", "providers", "matrix", "channels"):
+        if not data[name].value:
+            raise InputError(
+                f"no variant file has `{name}`",
+                "A file with a built-in file's name replaces it. Rename yours to add to it.",
+            )
+    return Variants(
+        targets=read_targets(data),
+        sources=read_sources(data["sources"]),
+        machines=read_machines(data["hardware"], data["choose"]),
+        channels=tuple(map(_read_channel, data["channels"].items())),
+        labels=read_variant(data["labels"]),
+    )
+
+
+def _read_channel(node: Node) -> str:
+    if "@" in node.text() or "/t/" in node.text():
+        raise node.error(
+            "the channel holds a password or token, which would reach logs and packages",
+            "Remove it, and sign in with `rattler-build auth login`.",
+        )
+    return node.text(r"\w\S*", "a channel's name or address")

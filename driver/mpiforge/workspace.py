@@ -1,0 +1,136 @@
+"""Scratch space, in which one package at a time is built and tested."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpiforge import builders, conda, files, host, process, staging
+from mpiforge.errors import InputError
+from mpiforge.logs import Log
+from mpiforge.plan import Step
+from mpiforge.project import Project
+from mpiforge.records import Record
+from mpiforge.targets import Target
+
+# A test section prints this line once it has used a GPU.
+_GPU_MARK = "mpiforge: tested on a GPU"
+# The builder's prefixes are 255 characters long, and its own folders need their share.
+_MAX_CACHE_PATH = 120
+
+
+def check_can_build(cache: Path, targets: Sequence[Target]) -> None:
+    path = str(cache.resolve())
+    if not re.fullmatch(r"[A-Za-z0-9_./+-]+", path) or len(path) > _MAX_CACHE_PATH:
+        raise InputError(
+            f"cannot build under {path}",
+            "configure scripts break on spaces, special characters and very long paths.",
+            f"Pass --cache with a plain path of at most {_MAX_CACHE_PATH} characters.",
+        )
+    for target in targets:
+        if target.platform != host.this_platform():
+            raise InputError(
+                f"{target.id} is for {target.platform}, and this machine is {host.this_platform()}",
+                "Build it on such a machine.",
+            )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    project: Project
+    root: Path
+    lock: int
+
+    def stage(self, step: Step) -> None:
+        staging.stage(step, self._staged(step), self.project.settings.cache)
+
+    def log_path(self, step: Step) -> Path:
+        return self.project.settings.logs / step.package.target.id / f"{step.record.package}.log"
+
+    def prepare(self, step: Step, needs: Sequence[Record]) -> None:
+        """Offer the builder exactly the planned builds of our packages, and start the log."""
+        self._clear(step)
+        channel = self.project.channel
+        conda.make_channel(self.root / "needs", [(r.subdir, channel.verify(r)) for r in needs])
+        self.log_path(step).unlink(missing_ok=True)
+
+    def build(self, step: Step) -> Path:
+        command = builders.build_command(
+            self._builder(), self._staged(step), self._output(step), self._channels()
+        )
+        log = self._run("build", step, command)
+        package = self._output(step) / step.record.subdir / step.record.file
+        if not package.is_file():
+            raise log.failure(f"the builder made no {step.record.file}")
+        return package
+
+    def test(self, step: Step, package: Path) -> str:
+        """Run a package's test sections, and return the level that it reached."""
+        if not step.package.recipe.has_tests:
+            self.project.progress.warn(f"{step.record.package} has no tests: its level is `built`")
+            return "built"
+        command = builders.test_command(
+            self._builder(), package, self._output(step), self._channels()
+        )
+        log = self._run("test", step, command)
+        return "gpu-tested" if _GPU_MARK in log.lines() else "tested"
+
+    def finish(self, step: Step) -> None:
+        """Free the space. After a failure it is kept instead, for a look inside."""
+        self._clear(step)
+        files.remove_tree(self._staged(step))
+
+    def _clear(self, step: Step) -> None:
+        files.remove_tree(self.root / "needs")
+        files.remove_tree(self._output(step))
+
+    def _staged(self, step: Step) -> Path:
+        return self.root / "staged" / step.record.stem
+
+    def _output(self, step: Step) -> Path:
+        return self.root / step.record.package / "output"
+
+    def _builder(self) -> Path:
+        return self.project.tool(self.project.settings.builder)
+
+    def _channels(self) -> list[str]:
+        return [(self.root / "needs").as_uri(), *self.project.variants.channels]
+
+    def _run(self, action: str, step: Step, command: process.Command) -> Log:
+        settings, name = self.project.settings, f"{step.record.package} {step.record.version}"
+        pretended = conda.pretended_gpu(step.package.target)
+        env = {
+            **builders.ENVIRONMENT,
+            **{f"CONDA_OVERRIDE_{key.strip('_').upper()}": v for key, v in pretended.items()},
+            "CPU_COUNT": str(settings.jobs or len(os.sched_getaffinity(0))),
+            "CCACHE_DIR": str(Path(os.getenv("CCACHE_DIR") or settings.cache / "ccache").resolve()),
+        }
+        log = Log(self.log_path(step))
+        with closing(log), self.project.progress.step(f"{action} {name}") as show:
+            status = process.stream(
+                command,
+                lambda line: show(log.write(line)),
+                cwd=self.root,
+                env=env,
+                locks=[self.lock],
+            )
+            if status != 0:
+                what = "to build" if action == "build" else "its tests"
+                raise log.failure(f"{name} failed {what}")
+        return log
+
+
+@contextmanager
+def open_workspace(project: Project) -> Iterator[Workspace]:
+    """Take this machine's scratch space and the channel, waiting for other builds to end."""
+
+    def wait() -> None:
+        project.progress.note("waiting for another build to finish")
+
+    root = project.settings.cache.resolve() / "work"
+    with files.locked(root.with_suffix(".lock"), wait) as lock, project.channel.lock(wait):
+        files.remove_tree(root)
+        root.mkdir()
+        yield Workspace(project, root, lock)

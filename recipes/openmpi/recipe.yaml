@@ -1,0 +1,77 @@
+package:
+  name: openmpi
+  version: ${{ openmpi_version }}
+
+source:
+  url: ${{ openmpi_url }}
+  sha256: ${{ openmpi_sha256 }}
+
+build:
+  script:
+    file: build.sh
+    env:
+      CUDA_TARGET: ${{ cuda_target }}
+      CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
+  dynamic_linking:
+    overlinking_behavior: error
+    # Only the CUDA components need the driver, and they are loaded on demand.
+    missing_dso_allowlist:
+      - libcuda.so.*
+
+requirements:
+  build:
+    - ${{ compiler("c") }}
+    - ${{ compiler("cxx") }}
+    - ${{ stdlib("c") }}
+    - ccache
+    - make
+    - perl
+    - pkg-config
+  host:
+    - ucx
+    - cuda-version ${{ cuda_version }}.*
+    - cuda-cudart-dev
+    - cuda-driver-dev
+    # The bundled hwloc and libevent would overwrite conda's, which MKL installs.
+    - libevent
+    - libhwloc 2.11.*
+    - zlib
+  run:
+    - ${{ pin_compatible("ucx", exact=True) }}
+    # hwloc 2 keeps its ABI. Its own narrow pin would clash with the one that PyTorch brings.
+    - ${{ pin_compatible("libhwloc", lower_bound="x.x", upper_bound="x") }}
+    - mpi 1.0.* openmpi
+  run_constraints:
+    # This package carries its own PMIx and PRRTE.
+    - libpmix <0.0a0
+    - libprrte <0.0a0
+  ignore_run_exports:
+    from_package:
+      - cuda-cudart-dev
+      - libhwloc
+      - ${{ compiler("cxx") }}
+  run_exports:
+    - ${{ pin_subpackage("openmpi", exact=True) }}
+
+tests:
+  - script: bash tests/features.sh
+    files:
+      recipe:
+        - tests/
+  - script: bash tests/two_ranks.sh
+    requirements:
+      run:
+        - ${{ compiler("c") }}
+        - ${{ stdlib("c") }}
+    files:
+      recipe:
+        - tests/
+
+about:
+  homepage: https://www.open-mpi.org
+  repository: https://github.com/open-mpi/ompi
+  summary: CUDA-aware Open MPI on UCX, with defaults that suit PyTorch
+  license: BSD-3-Clause-Open-MPI
+  license_file:
+    - LICENSE
+    - bundled-licenses/

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Compiles a C program and runs it on two ranks, over both messaging layers.
+set -euo pipefail
+
+# Containers build as root.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+launch=(mpirun --timeout 120)
+
+OMPI_CC=$CC mpicc tests/exchange.c -o exchange -ldl
+
+for pml in ob1 ucx; do
+  "${launch[@]}" -n 2 --mca pml "$pml" ./exchange host
+done
+
+complaints=$("${launch[@]}" -n 2 ./exchange host 2>&1 >/dev/null)
+if [[ -n $complaints && ! -e /dev/infiniband ]]; then
+  echo "error: a plain run prints warnings: $complaints"
+  exit 1
+fi
+
+# More ranks than cores start, and each may use every core.
+cores=$(nproc)
+seen=$("${launch[@]}" -n $((cores + 1)) nproc | sort -u)
+if [[ $seen != "$cores" ]]; then
+  echo "error: ranks may use $seen of $cores cores"
+  exit 1
+fi
+
+if [[ -e /dev/nvidiactl || -e /dev/nvmap || -e /dev/dxg ]]; then
+  "${launch[@]}" -n 2 --mca pml ob1 ./exchange gpu
+  echo "mpiforge: tested on a GPU"
+else
+  echo "skipped GPU buffers: this machine has no GPU"
+fi

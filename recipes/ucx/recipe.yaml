@@ -1,0 +1,65 @@
+package:
+  name: ucx
+  version: ${{ ucx_version }}
+
+source:
+  url: ${{ ucx_url }}
+  sha256: ${{ ucx_sha256 }}
+
+build:
+  script:
+    file: build.sh
+    env:
+      CUDA_TARGET: ${{ cuda_target }}
+      CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
+  dynamic_linking:
+    overlinking_behavior: error
+    # Only the CUDA modules need these, and UCX skips a module that it cannot load.
+    missing_dso_allowlist:
+      - libcuda.so.*
+      - libnvidia-ml.so.*
+      - "**/libcudart.so.*"
+
+requirements:
+  build:
+    - ${{ compiler("c") }}
+    - ${{ compiler("cxx") }}
+    - ${{ stdlib("c") }}
+    - ccache
+    - make
+    - pkg-config
+    # For sources that come without a configure script.
+    - autoconf 2.71.*
+    - automake 1.16.*
+    - libtool
+  host:
+    - cuda-version ${{ cuda_version }}.*
+    - cuda-crt-dev_${{ target_platform }}
+    - cuda-cudart-dev
+    - cuda-driver-dev
+    - cuda-nvml-dev
+    - rdma-core
+  run:
+    - if: gpu
+      then: cuda-cudart
+  run_constraints:
+    - ${{ pin_compatible("cuda-version", lower_bound="x", upper_bound="x") }}
+  ignore_run_exports:
+    from_package:
+      - cuda-cudart-dev
+      - cuda-nvml-dev
+  run_exports:
+    - ${{ pin_subpackage("ucx", exact=True) }}
+
+tests:
+  - script: bash tests/features.sh
+    files:
+      recipe:
+        - tests/
+
+about:
+  homepage: https://openucx.org
+  repository: https://github.com/openucx/ucx
+  summary: Unified Communication X, with CUDA, threads and RDMA
+  license: BSD-3-Clause
+  license_file: LICENSE

@@ -1,0 +1,33 @@
+# Where each source comes from. docs/variants.md describes this format.
+
+sources:
+  ucx:
+    default: 1.22.0
+    upstream:
+      1.22.0:
+        url: https://github.com/openucx/ucx/releases/download/v1.22.0/ucx-1.22.0.tar.gz
+        sha256: 258941cddd14ca60d38c0d31b9b09ec1052c901086841011a498da8b55a3cb24
+      1.20.1:
+        url: https://github.com/openucx/ucx/releases/download/v1.20.1/ucx-1.20.1.tar.gz
+        sha256: 545c419a7b5e04643cb8bff5a19b3b5071a8f8f0605f1e8efb36f8f3d7bfb9d3
+    debian:
+      version: 1.13.1
+      file: pool/main/u/ucx/ucx_1.13.1.orig.tar.xz
+      sha256: 1a88e09ca1b406c046a469c2ae271d2c330050b5664c0bcd9890e26c6ef09f3c
+      exclude:
+        - match: {cuda: ">=13"}
+          reason: CUDA 13 needs UCX 1.19 or later.
+
+  openmpi:
+    default: 5.0.11
+    upstream:
+      5.0.11:
+        url: https://download.open-mpi.org/release/open-mpi/v5.0/openmpi-5.0.11.tar.bz2
+        sha256: e668a3c4acd50c41dc204c8a6dd98a611e0f26af89cf677577fa9be8a2698003
+      5.0.8:
+        url: https://download.open-mpi.org/release/open-mpi/v5.0/openmpi-5.0.8.tar.bz2
+        sha256: 53131e1a57e7270f645707f8b0b65ba56048f5b5ac3f68faabed3eb0d710e449
+    debian:
+      version: 5.0.7
+      file: pool/main/o/openmpi/openmpi_5.0.7.orig.tar.xz
+      sha256: 97f10c04e9b9a1771db3fd005009e4c07afa3ce739f940e41eb0fc7397cb9473
