@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(pytorch_mpi LANGUAGES CXX)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+include(cmake/PyTorch.cmake)
+
+set(without_tensors
+  csrc/communicator/communicator.cpp
+  csrc/communicator/runtime.cpp
+  csrc/algorithms/kernels.cpp
+  csrc/algorithms/mailbox.cpp
+  csrc/algorithms/movement.cpp
+  csrc/algorithms/reduction.cpp
+  csrc/store/network.cpp)
+set(with_tensors
+  csrc/staging/device.cpp
+  csrc/staging/staging.cpp
+  csrc/group/agreement.cpp
+  csrc/group/checks.cpp
+  csrc/group/collective_queue.cpp
+  csrc/group/moving_collectives.cpp
+  csrc/group/process_group.cpp
+  csrc/group/reducing_collectives.cpp
+  csrc/group/transfer_pump.cpp
+  csrc/group/work.cpp
+  csrc/store/store.cpp
+  csrc/module.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${with_tensors} ${without_tensors})
+
+# Reading PyTorch's headers takes longer than compiling any of our files, so it is done once.
+set_source_files_properties(${with_tensors} PROPERTIES UNITY_GROUP with_tensors)
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+# Without fused multiply-add, x86 and Arm round alike.
+set_source_files_properties(csrc/algorithms/kernels.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-ffp-contract=off;-fno-trapping-math")
+target_compile_options(_C PRIVATE -Wall -Wextra)
+target_include_directories(_C PRIVATE csrc)
+target_link_libraries(_C PRIVATE pytorch MPI::MPI_CXX Threads::Threads)
+
+# PyTorch's libraries are loaded before ours, but an MPI outside the system's folders is not.
+set_target_properties(_C PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+
+file(CONFIGURE OUTPUT built_for.txt CONTENT "${PYTORCH_VERSION}\n${PYTORCH_GIT_VERSION}\n")
+install(TARGETS _C DESTINATION pytorch_mpi)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_for.txt" DESTINATION pytorch_mpi)

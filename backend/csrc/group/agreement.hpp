@@ -1,0 +1,11 @@
+// The check that TORCH_DISTRIBUTED_DEBUG=DETAIL makes before each collective.
+#pragma once
+
+#include "group/collective.hpp"
+
+namespace pytorch_mpi {
+
+// How the ranks' calls differ, if they do. All ranks get the same answer.
+std::optional<std::string> find_disagreement(algorithms::Context& context, const Collective& call);
+
+}  // namespace pytorch_mpi

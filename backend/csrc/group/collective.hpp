@@ -1,0 +1,63 @@
+// One call of a collective, checked and ready to run on any thread.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
+#include "group/work.hpp"
+
+namespace pytorch_mpi {
+
+// What the ranks must agree on, for TORCH_DISTRIBUTED_DEBUG=DETAIL.
+struct Signature {
+  std::string text;  // The same on every rank.
+  // Where sizes may differ between ranks: bytes to and from each.
+  std::vector<size_t> sent{};
+  std::vector<size_t> received{};
+};
+
+struct Collective {
+  OperationKind kind;
+  c10::Device device;
+  Tensors inputs;
+  Tensors outputs;
+  std::function<Signature(const Collective&)> signature;
+  std::function<void(const Collective&, algorithms::Context&, Staging&)> run;
+};
+
+struct Membership {
+  int rank;
+  int size;
+};
+
+// Each throws for a wrong argument, and sends nothing. Lists of tensors that are not "for each
+// rank" are coalesced: the same collective on one tensor after another.
+namespace collectives {
+
+Collective barrier();
+Collective broadcast(Membership group, const at::Tensor& tensor, int64_t root);
+Collective all_gather(Membership group, const Tensors& for_each_rank, const at::Tensor& input);
+Collective all_gather_lists(Membership group, const std::vector<Tensors>& for_each_rank,
+                            const Tensors& inputs);
+Collective all_gather_flat(Membership group, const Tensors& outputs, const Tensors& inputs);
+Collective gather(Membership group, const Tensors& for_each_rank, const at::Tensor& input,
+                  int64_t root);
+Collective gather_flat(Membership group, const at::Tensor& output, const at::Tensor& input,
+                       int64_t root);
+Collective scatter(Membership group, const at::Tensor& output, const Tensors& for_each_rank,
+                   int64_t root);
+Collective all_to_all(Membership group, const Tensors& outputs, const Tensors& inputs);
+Collective all_to_all_flat(Membership group, const at::Tensor& output, const at::Tensor& input,
+                           const std::vector<int64_t>& output_rows,
+                           const std::vector<int64_t>& input_rows);
+
+Collective all_reduce(const Tensors& tensors, const c10d::ReduceOp& op);
+Collective all_reduce_sparse(const at::Tensor& tensor, const c10d::ReduceOp& op);
+Collective reduce(Membership group, const at::Tensor& tensor, const c10d::ReduceOp& op,
+                  int64_t root);
+Collective reduce_scatter(Membership group, const at::Tensor& output, const Tensors& for_each_rank,
+                          const c10d::ReduceOp& op);
+Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const Tensors& inputs,
+                               const c10d::ReduceOp& op);
+
+}  // namespace collectives
+}  // namespace pytorch_mpi

@@ -1,0 +1,136 @@
+#include "group/collective_queue.hpp"
+
+#include <pthread.h>
+#include <torch/csrc/distributed/c10d/debug.h>
+
+#include "group/agreement.hpp"
+
+namespace pytorch_mpi {
+
+class CollectiveQueue::Job final : public Work {
+ public:
+  Job(std::shared_ptr<CollectiveQueue> queue, Collective collective, Duration timeout)
+      : Work(queue->communicator_->rank(), collective.kind, collective.inputs, collective.outputs),
+        mpi_pass(runtime::require_mpi()),
+        call(std::move(collective)),
+        staging(call.device, queue->settings_.direct_device_path),
+        timeout(timeout),
+        queue_(std::move(queue)) {}
+
+  Gate::Pass mpi_pass;  // From the call on, so that a rank does not exit with work undone.
+  Collective call;
+  Staging staging;
+  const Duration timeout;
+
+ private:
+  void await(std::optional<Duration> limit) override {
+    limit ? await_passively(*limit) : queue_->run_until_settled(*this);
+  }
+  void release_inputs() override {
+    if (isSuccess()) call.inputs.clear();
+  }
+
+  const std::shared_ptr<CollectiveQueue> queue_;
+};
+
+CollectiveQueue::CollectiveQueue(std::shared_ptr<Communicator> communicator, Settings settings)
+    : communicator_(std::move(communicator)),
+      settings_(settings),
+      compare_calls_(c10d::debug_level() == c10d::DebugLevel::Detail) {}
+
+c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeout, bool blocking) {
+  c10::intrusive_ptr<Work> job =
+      c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout);
+  std::unique_lock lock(mutex_);
+  // A callback on the worker may wait for a future, which only the worker could complete. And
+  // once Python is exiting, the worker completes no futures.
+  blocking =
+      blocking || worker_ == std::this_thread::get_id() || runtime::interpreter_gate().is_closed();
+  if (!blocking && !worker_) {
+    std::thread worker([self = shared_from_this()] { self->work_in_background(); });
+    worker_ = worker.get_id();
+    worker.detach();
+  }
+  jobs_.push_back(job);
+  lock.unlock();
+
+  if (blocking) {
+    run_until_settled(*job);
+    runtime::park_if_interpreter_is_gone();
+  } else {
+    wake_worker_.notify_one();
+  }
+  return job;
+}
+
+void CollectiveQueue::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  wake_worker_.notify_one();
+}
+
+void CollectiveQueue::run_until_settled(Work& work) {
+  std::unique_lock lock(mutex_);
+  while (!work.isCompleted()) running_ ? wake_waiters_.wait(lock) : run_next(lock);
+}
+
+void CollectiveQueue::work_in_background() {
+  pthread_setname_np(pthread_self(), "mpi collectives");
+  std::unique_lock lock(mutex_);
+  while (!(closed_ && jobs_.empty())) {
+    running_ || jobs_.empty() ? wake_worker_.wait(lock) : run_next(lock);
+  }
+}
+
+void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
+  c10::intrusive_ptr<Work> work = std::move(jobs_.front());
+  jobs_.pop_front();
+  running_ = true;
+  lock.unlock();
+
+  Job& job = static_cast<Job&>(*work);
+  job.settle(execute(job));
+  job.mpi_pass.release();
+
+  lock.lock();
+  running_ = false;
+  const bool worker_has_news = !jobs_.empty() || closed_;
+  lock.unlock();
+  wake_waiters_.notify_all();
+  if (worker_has_news) wake_worker_.notify_one();
+
+  Work::publish(std::move(work));
+  lock.lock();
+}
+
+std::exception_ptr CollectiveQueue::execute(Job& job) {
+  const char* name = job.call.kind.name();
+  if (first_failure_) {
+    return backend_error(c10::str(name, " cannot run in this group, where an earlier call"),
+                         first_failure_);
+  }
+  algorithms::Context context{*communicator_, scratch_, settings_.chunk_bytes, job.timeout,
+                              job.staging.device()};
+  try {
+    communicator_->throw_if_aborted();
+    if (compare_calls_) {
+      if (const auto difference = find_disagreement(context, job.call)) {
+        // Every rank stops here, so the group is still in step.
+        return backend_error(name, std::make_exception_ptr(CommunicationError(*difference)));
+      }
+    }
+    job.staging.wait_until_ready(job.timeout);
+    const auto run = [&] { job.call.run(job.call, context, job.staging); };
+    context.device ? context.device->with_device(run) : run();
+    job.staging.finish();
+    return nullptr;
+  } catch (const std::exception&) {
+    first_failure_ = std::current_exception();
+    communicator_->never_free();
+    keep_forever(
+        std::make_shared<c10::intrusive_ptr<Work>>(c10::intrusive_ptr<Work>::reclaim_copy(&job)));
+    return backend_error(name, first_failure_);
+  }
+}
+
+}  // namespace pytorch_mpi

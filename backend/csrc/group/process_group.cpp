@@ -1,0 +1,216 @@
+#include "group/process_group.hpp"
+
+#include "group/checks.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+using c10d::OpType;
+using Handle = ProcessGroup::Handle;
+
+// The interface still has the lists that once held one entry for each GPU of a process.
+template <typename T>
+const T& only(const std::vector<T>& entries) {
+  TORCH_CHECK_VALUE(entries.size() == 1,
+                    "The mpi backend takes one tensor for each process, but "
+                    "got ",
+                    entries.size(), ". Start one process for each device.");
+  return entries.front();
+}
+
+Tensors root_list(const ProcessGroup::TensorLists& lists) {
+  return lists.empty() ? Tensors{} : only(lists);
+}
+
+bool reduces(OperationKind kind) {
+  return kind.type == OpType::ALLREDUCE || kind.type == OpType::REDUCE ||
+         kind.type == OpType::REDUCE_SCATTER || kind.type == OpType::_REDUCE_SCATTER_BASE;
+}
+
+}  // namespace
+
+ProcessGroup::ProcessGroup(std::shared_ptr<Communicator> communicator, Settings settings,
+                           Duration timeout)
+    : c10d::Backend(communicator->rank(), communicator->size()),
+      communicator_(std::move(communicator)),
+      settings_(settings),
+      queue_(std::make_shared<CollectiveQueue>(communicator_, settings)),
+      pump_(std::make_shared<TransferPump>(communicator_, settings)),
+      timeout_(timeout) {
+  init();
+}
+
+ProcessGroup::~ProcessGroup() {
+  if (runtime::is_forked_child()) {
+    // The threads that used these did not come along, and may have left them locked.
+    new std::pair(queue_, pump_);
+    return;
+  }
+  queue_->close();
+  pump_->close();
+}
+
+template <typename CallOptions>
+Handle ProcessGroup::submit(Collective call, const CallOptions& options) {
+  if (settings_.log) log_path(call.kind, call.device);
+  ++collectives_started_;
+  const Duration timeout = options.timeout > Duration::zero() ? options.timeout : timeout_.load();
+  return track(queue_->submit(std::move(call), timeout, compat::is_blocking(options)));
+}
+
+Handle ProcessGroup::transfer(OperationKind kind, const Tensors& tensors, std::optional<int> peer,
+                              int tag) {
+  const Checks check(kind);
+  const bool is_send = kind.type == OpType::SEND;
+  const c10::Device device = is_send ? check.tensors(tensors, {}) : check.tensors({}, tensors);
+  if (peer) check.rank(is_send ? "destination" : "source", *peer, membership());
+  if (settings_.log) log_path(kind, device);
+  return track(
+      pump_->post(kind, only(tensors), peer.value_or(Transfer::kAnySource), tag, timeout_));
+}
+
+Handle ProcessGroup::track(c10::intrusive_ptr<Work> work) {
+  const std::lock_guard lock(mutex_);
+  if (coalescing_) coalescing_->push_back(work);
+  return work;
+}
+
+void ProcessGroup::log_path(OperationKind kind, c10::Device device) {
+  const char* path = "staged through pinned host memory";
+  if (settings_.direct_device_path && !reduces(kind)) path = "device memory handed directly to MPI";
+  if (device.is_cpu()) path = "host memory";
+  const std::string line = c10::str(kind.name(), " on ", device, ": ", path);
+  const std::lock_guard lock(mutex_);
+  if (logged_.insert(line).second) runtime::log(line);
+}
+
+void ProcessGroup::startCoalescing() {
+  const std::lock_guard lock(mutex_);
+  if (!coalescing_) coalescing_.emplace();
+}
+
+Handle ProcessGroup::endCoalescing() {
+  std::unique_lock lock(mutex_);
+  auto parts = std::exchange(coalescing_, std::nullopt);
+  lock.unlock();
+  TORCH_CHECK(parts, "endCoalescing was called without startCoalescing.");
+  return join(getRank(), std::move(*parts));
+}
+
+Handle ProcessGroup::barrier(const c10d::BarrierOptions& options) {
+  return submit(collectives::barrier(), options);
+}
+
+// Any barrier of ours names all the ranks that are missing.
+void ProcessGroup::monitoredBarrier(const c10d::BarrierOptions& options, bool) {
+  barrier(options)->wait();
+}
+
+Handle ProcessGroup::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return submit(collectives::broadcast(membership(), only(tensors), options.rootRank), options);
+}
+
+Handle ProcessGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  if (only(tensors).is_sparse()) return allreduce_sparse(tensors, options);
+  return submit(collectives::all_reduce(tensors, options.reduceOp), options);
+}
+
+Handle ProcessGroup::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return submit(collectives::all_reduce_sparse(only(tensors), options.reduceOp), options);
+}
+
+Handle ProcessGroup::allreduce_coalesced(Tensors& tensors,
+                                         const c10d::AllreduceCoalescedOptions& options) {
+  return submit(collectives::all_reduce(tensors, options.reduceOp), options);
+}
+
+Handle ProcessGroup::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return submit(
+      collectives::reduce(membership(), only(tensors), options.reduceOp, options.rootRank),
+      options);
+}
+
+Handle ProcessGroup::allgather(TensorLists& outputs, Tensors& inputs,
+                               const c10d::AllgatherOptions& options) {
+  return submit(collectives::all_gather(membership(), only(outputs), only(inputs)), options);
+}
+
+Handle ProcessGroup::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) {
+  return submit(collectives::all_gather_lists(membership(), outputs, inputs), options);
+}
+
+Handle ProcessGroup::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                     const c10d::AllgatherOptions& options) {
+  return submit(collectives::all_gather_flat(membership(), {output}, {input}), options);
+}
+
+Handle ProcessGroup::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                     const c10d::AllgatherOptions& options) {
+  return submit(collectives::all_gather_flat(membership(), outputs, inputs), options);
+}
+
+Handle ProcessGroup::gather(TensorLists& outputs, Tensors& inputs,
+                            const c10d::GatherOptions& options) {
+  return submit(
+      collectives::gather(membership(), root_list(outputs), only(inputs), options.rootRank),
+      options);
+}
+
+Handle ProcessGroup::gather_single(at::Tensor& output, at::Tensor& input,
+                                   const c10d::GatherOptions& options) {
+  return submit(collectives::gather_flat(membership(), output, input, options.rootRank), options);
+}
+
+Handle ProcessGroup::scatter(Tensors& outputs, TensorLists& inputs,
+                             const c10d::ScatterOptions& options) {
+  return submit(
+      collectives::scatter(membership(), only(outputs), root_list(inputs), options.rootRank),
+      options);
+}
+
+Handle ProcessGroup::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                    const c10d::ReduceScatterOptions& options) {
+  return submit(
+      collectives::reduce_scatter(membership(), only(outputs), only(inputs), options.reduceOp),
+      options);
+}
+
+Handle ProcessGroup::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                          const c10d::ReduceScatterOptions& options) {
+  return submit(collectives::reduce_scatter_flat(membership(), {output}, {input}, options.reduceOp),
+                options);
+}
+
+Handle ProcessGroup::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                     const c10d::ReduceScatterOptions& options) {
+  return submit(collectives::reduce_scatter_flat(membership(), outputs, inputs, options.reduceOp),
+                options);
+}
+
+Handle ProcessGroup::alltoall(Tensors& outputs, Tensors& inputs,
+                              const c10d::AllToAllOptions& options) {
+  return submit(collectives::all_to_all(membership(), outputs, inputs), options);
+}
+
+Handle ProcessGroup::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                   std::vector<int64_t>& output_rows,
+                                   std::vector<int64_t>& input_rows,
+                                   const c10d::AllToAllOptions& options) {
+  return submit(collectives::all_to_all_flat(membership(), output, input, output_rows, input_rows),
+                options);
+}
+
+Handle ProcessGroup::send(Tensors& tensors, int destination, int tag) {
+  return transfer({"mpi:send", OpType::SEND}, tensors, destination, tag);
+}
+
+Handle ProcessGroup::recv(Tensors& tensors, int source, int tag) {
+  return transfer({"mpi:recv", OpType::RECV}, tensors, source, tag);
+}
+
+Handle ProcessGroup::recvAnysource(Tensors& tensors, int tag) {
+  return transfer({"mpi:recvAnySource", OpType::RECVANYSOURCE}, tensors, std::nullopt, tag);
+}
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,91 @@
+// PyTorch's interface to the backend.
+#pragma once
+
+#include <set>
+
+#include "group/collective_queue.hpp"
+#include "group/transfer_pump.hpp"
+#include "torch_compat.hpp"
+
+namespace pytorch_mpi {
+
+class ProcessGroup final : public c10d::Backend {
+ public:
+  using Handle = c10::intrusive_ptr<c10d::Work>;
+  using TensorLists = std::vector<Tensors>;
+
+  ProcessGroup(std::shared_ptr<Communicator> communicator, Settings settings, Duration timeout);
+  ~ProcessGroup() override;
+
+  const std::string getBackendName() const override { return "mpi"; }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return collectives_started_; }
+  void setTimeout(Duration timeout) PYTORCH_MPI_OVERRIDE_IF_PRESENT { timeout_ = timeout; }
+  void abort() PYTORCH_MPI_OVERRIDE_IF_PRESENT { communicator_->abort(); }
+
+  Handle barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+  Handle broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+
+  Handle allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Handle allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  Handle allreduce_coalesced(Tensors& tensors,
+                             const c10d::AllreduceCoalescedOptions& options) override;
+  Handle reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+
+  Handle allgather(TensorLists& outputs, Tensors& inputs,
+                   const c10d::AllgatherOptions& options) override;
+  Handle allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                             const c10d::AllgatherOptions& options) override;
+  Handle _allgather_base(at::Tensor& output, at::Tensor& input,
+                         const c10d::AllgatherOptions& options) override;
+  Handle allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::AllgatherOptions& options) override;
+
+  Handle gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
+  Handle gather_single(at::Tensor& output, at::Tensor& input,
+                       const c10d::GatherOptions& options) PYTORCH_MPI_OVERRIDE_IF_PRESENT;
+  Handle scatter(Tensors& outputs, TensorLists& inputs,
+                 const c10d::ScatterOptions& options) override;
+
+  Handle reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                        const c10d::ReduceScatterOptions& options) override;
+  Handle _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                              const c10d::ReduceScatterOptions& options) override;
+  Handle reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                         const c10d::ReduceScatterOptions& options) override;
+
+  Handle alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override;
+  Handle alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
+                       std::vector<int64_t>& input_rows,
+                       const c10d::AllToAllOptions& options) override;
+
+  Handle send(Tensors& tensors, int destination, int tag) override;
+  Handle recv(Tensors& tensors, int source, int tag) override;
+  Handle recvAnysource(Tensors& tensors, int tag) override;
+
+  // Operations start at once here too; only their handles are joined.
+  void startCoalescing() override;
+  Handle endCoalescing() override;
+
+ private:
+  Membership membership() const { return {getRank(), getSize()}; }
+  template <typename CallOptions>
+  Handle submit(Collective call, const CallOptions& options);
+  Handle transfer(OperationKind kind, const Tensors& tensors, std::optional<int> peer, int tag);
+  Handle track(c10::intrusive_ptr<Work> work);
+  void log_path(OperationKind kind, c10::Device device);
+
+  const std::shared_ptr<Communicator> communicator_;
+  const Settings settings_;
+  const std::shared_ptr<CollectiveQueue> queue_;
+  const std::shared_ptr<TransferPump> pump_;
+  std::atomic<Duration> timeout_;
+  std::atomic<uint64_t> collectives_started_{0};
+
+  std::mutex mutex_;
+  std::optional<std::vector<c10::intrusive_ptr<Work>>> coalescing_;
+  std::set<std::string> logged_;
+};
+
+}  // namespace pytorch_mpi

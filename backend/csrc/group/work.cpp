@@ -1,0 +1,153 @@
+#include "group/work.hpp"
+
+#include <c10/core/StreamGuard.h>
+
+namespace pytorch_mpi {
+namespace {
+
+std::string message_of(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const c10::Error& torch_error) {
+    return torch_error.what_without_backtrace();
+  } catch (const std::exception& other) {
+    return other.what();
+  }
+}
+
+class JoinedWork final : public Work {
+ public:
+  JoinedWork(int rank, std::vector<c10::intrusive_ptr<Work>> parts, Tensors outputs)
+      : Work(rank, {"mpi:coalesced", c10d::OpType::COALESCED}, {}, std::move(outputs)),
+        parts_(std::move(parts)) {}
+
+  std::exception_ptr first_error() const {
+    for (const auto& part : parts_) {
+      if (const std::exception_ptr error = part->exception()) return error;
+    }
+    return nullptr;
+  }
+
+ private:
+  void await(std::optional<Duration> limit) override {
+    for (const auto& part : parts_) part->wait(limit.value_or(kNoTimeout));
+    for (Backoff backoff; !isCompleted();) backoff.pause();
+  }
+
+  const std::vector<c10::intrusive_ptr<Work>> parts_;
+};
+
+}  // namespace
+
+std::exception_ptr backend_error(const std::string& what, std::exception_ptr cause) {
+  const std::string message =
+      c10::str(what, " failed on rank ", runtime::rank(), ": ", message_of(std::move(cause)));
+  return std::make_exception_ptr(
+      c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
+}
+
+void keep_forever(std::shared_ptr<void> memory) {
+  static auto& mutex = *new std::mutex;
+  static auto& kept = *new std::vector<std::shared_ptr<void>>;
+  const std::lock_guard lock(mutex);
+  kept.push_back(std::move(memory));
+}
+
+Work::Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs)
+    : c10d::Work(rank, kind.type, at::hasCallbacks() ? kind.title : nullptr,
+                 at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
+      kind_(kind),
+      outputs_(std::move(outputs)) {}
+
+bool Work::wait(Duration timeout) {
+  if (!settled_) await(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
+  runtime::park_if_interpreter_is_gone();
+  // After wait(), the future has its value too, even if another thread is about to give it.
+  if (const auto future = complete_future()) {
+    for (Backoff backoff; !future->completed();) backoff.pause();
+  }
+  return c10d::Work::wait(kNoTimeout);
+}
+
+Tensors Work::result() {
+  return outputs_;
+}
+
+c10::intrusive_ptr<Future> Work::getFuture() {
+  {
+    const std::lock_guard lock(future_mutex_);
+    if (!future_) {
+      std::vector<c10::Device> devices;
+      for (const at::Tensor& output : outputs_) {
+        if (!output.is_cpu()) devices.push_back(output.device());
+      }
+      future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), std::move(devices));
+    }
+  }
+  return complete_future();
+}
+
+// Whoever first sees both an outcome and a future completes it.
+c10::intrusive_ptr<Future> Work::complete_future() {
+  std::unique_lock lock(future_mutex_);
+  if (!future_ || !settled_ || std::exchange(future_claimed_, true)) return future_;
+  lock.unlock();
+  if (const std::exception_ptr error = exception()) {
+    future_->setError(error);
+    return future_;
+  }
+  // The future makes its consumers wait for the current stream. Ours has nothing left to do.
+  c10::OptionalStreamGuard on_our_stream;
+  if (!future_->devices().empty()) on_our_stream.reset_stream(our_stream(future_->devices()[0]));
+  future_->markCompleted(c10::IValue(outputs_));
+  return future_;
+}
+
+void Work::settle(std::exception_ptr error) {
+  finish(std::move(error));
+  settled_ = true;
+}
+
+void Work::publish(c10::intrusive_ptr<Work> work) {
+  if (const auto pass = runtime::interpreter_gate().enter()) {
+    work->complete_future();
+    work->release_inputs();
+    work.reset();
+    return;
+  }
+  // The program has ended, so nobody else can report this.
+  if (const std::exception_ptr error = work->exception()) runtime::log(message_of(error));
+  keep_forever(std::make_shared<c10::intrusive_ptr<Work>>(std::move(work)));
+}
+
+void Work::await_passively(Duration limit) {
+  std::unique_lock lock(mutex_);
+  if (!cv_.wait_for(lock, limit, [&] { return completed_; })) throw_unfinished(limit);
+  settled_ = true;
+}
+
+void Work::throw_unfinished(Duration limit) const {
+  C10_THROW_ERROR(DistBackendError,
+                  c10::str("wait() timed out after ", in_seconds(limit), " on rank ",
+                           runtime::rank(), "; its ", kind_.name(), " is still under way."));
+}
+
+c10::intrusive_ptr<Work> join(int rank, std::vector<c10::intrusive_ptr<Work>> parts) {
+  Tensors outputs;
+  for (const auto& part : parts) {
+    for (at::Tensor& output : part->result()) outputs.push_back(std::move(output));
+  }
+  const auto joined = c10::make_intrusive<JoinedWork>(rank, parts, std::move(outputs));
+  // One more than the parts, so that none of them can finish it while callbacks are being added.
+  const auto unfinished = std::make_shared<std::atomic<size_t>>(parts.size() + 1);
+  const auto count_down = [joined, unfinished] {
+    if (--*unfinished > 0) return;
+    joined->settle(joined->first_error());
+    Work::publish(joined);
+  };
+  for (const auto& part : parts) part->getFuture()->addCallback([=](Future&) { count_down(); });
+  count_down();
+  return joined;
+}
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,66 @@
+// The handle that PyTorch gets for an operation.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include <atomic>
+#include <mutex>
+
+#include "staging/staging.hpp"
+
+namespace pytorch_mpi {
+
+using Future = c10::ivalue::Future;
+
+struct OperationKind {
+  const char* title;  // As the profiler shows it.
+  c10d::OpType type;
+
+  const char* name() const { return title + sizeof "mpi:" - 1; }
+};
+
+// "<what> failed on rank N: <cause>", as the exception type that PyTorch uses for backends.
+std::exception_ptr backend_error(const std::string& what, std::exception_ptr cause);
+
+// Holds what MPI may still be using after a failure, for the rest of the process.
+void keep_forever(std::shared_ptr<void> memory);
+
+class Work : public c10d::Work {
+ public:
+  Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs);
+
+  bool isCompleted() override { return settled_; }
+  bool wait(Duration timeout) override;
+  Tensors result() override;
+  c10::intrusive_ptr<Future> getFuture() override;
+
+  // Records the outcome. It runs no user code.
+  void settle(std::exception_ptr error);
+  // Runs the future's callbacks and drops the reference. Call after settle(), holding no lock.
+  static void publish(c10::intrusive_ptr<Work> work);
+
+ protected:
+  // Returns once settled, helping if it can. Throws if `limit` passes first.
+  virtual void await(std::optional<Duration> limit) = 0;
+  // Lets go of what only the running operation needed.
+  virtual void release_inputs() {}
+  // Sleeps until another thread has settled this.
+  void await_passively(Duration limit);
+  [[noreturn]] void throw_unfinished(Duration limit) const;
+
+  const OperationKind kind_;
+
+ private:
+  c10::intrusive_ptr<Future> complete_future();
+
+  const Tensors outputs_;
+  std::atomic<bool> settled_{false};
+  std::mutex future_mutex_;
+  c10::intrusive_ptr<Future> future_;  // Made on demand: most callers never ask.
+  bool future_claimed_ = false;
+};
+
+// One handle for all that was started between startCoalescing and endCoalescing.
+c10::intrusive_ptr<Work> join(int rank, std::vector<c10::intrusive_ptr<Work>> parts);
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,74 @@
+// The extension module pytorch_mpi._C. Only pytorch_mpi itself calls it.
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <numeric>
+#include <string_view>
+
+#include "group/process_group.hpp"
+#include "store/store.hpp"
+
+#ifdef PYTORCH_MPI_TORCH_INTERNALS_ID
+static_assert(std::string_view(PYBIND11_INTERNALS_ID) == PYTORCH_MPI_TORCH_INTERNALS_ID,
+              "This pybind11 cannot share types with PyTorch's. Install the version that PyTorch "
+              "was built with. PyTorch has " PYTORCH_MPI_TORCH_INTERNALS_ID
+              " and this build has " PYBIND11_INTERNALS_ID);
+#endif
+
+namespace pytorch_mpi {
+namespace {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+std::shared_ptr<Communicator> connect_ranks(std::vector<int> ranks, Duration timeout) {
+  if (ranks.empty()) {
+    ranks.resize(runtime::size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  try {
+    return std::make_shared<Communicator>(std::move(ranks), timeout);
+  } catch (const CommunicationError&) {
+    std::rethrow_exception(backend_error("making a group", std::current_exception()));
+  }
+}
+
+std::vector<std::string> gather_from_world(std::string text, Duration timeout) {
+  // Fixed, since this is how the ranks find out whether their settings agree.
+  constexpr size_t kChunkBytes = 1 << 16;
+  const auto pass = runtime::require_mpi();
+  const auto world = connect_ranks({}, timeout);
+  Scratch scratch;
+  algorithms::Context context{*world, scratch, kChunkBytes, timeout};
+  return algorithms::all_gather_text(context, std::move(text));
+}
+
+c10::intrusive_ptr<ProcessGroup> make_group(std::vector<int> ranks, Duration timeout,
+                                            size_t chunk_bytes, bool direct_device_path, bool log) {
+  return c10::make_intrusive<ProcessGroup>(connect_ranks(std::move(ranks), timeout),
+                                           Settings{chunk_bytes, direct_device_path, log}, timeout);
+}
+
+}  // namespace
+}  // namespace pytorch_mpi
+
+PYBIND11_MODULE(_C, module) {
+  using namespace pytorch_mpi;
+  using py::arg;
+
+  py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup");
+  module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),
+             arg("chunk_bytes"), arg("direct_device_path"), arg("log"));
+
+  module.def("start", runtime::start, WithoutGil());
+  module.def("rank", runtime::rank);
+  module.def("size", runtime::size);
+  module.def("is_one_machine", runtime::is_one_machine);
+  module.def("all_gather_text", gather_from_world, WithoutGil());
+  module.def("prepare_for_exit", runtime::prepare_for_exit, WithoutGil());
+  module.def("end_job_after", runtime::end_job_after);
+
+  module.def("serve_store", serve_store);
+  module.def("open_store", open_store);
+}

@@ -1,0 +1,14 @@
+// What the PYTORCH_MPI_* variables chose. pytorch_mpi/settings.py reads and checks them.
+#pragma once
+
+#include <cstddef>
+
+namespace pytorch_mpi {
+
+struct Settings {
+  size_t chunk_bytes;
+  bool direct_device_path;
+  bool log;
+};
+
+}  // namespace pytorch_mpi

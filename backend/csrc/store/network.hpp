@@ -1,0 +1,29 @@
+// The sockets under the store.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "communicator/waiting.hpp"
+
+namespace pytorch_mpi::network {
+
+constexpr char kLoopback[] = "127.0.0.1";
+
+struct Listener {
+  int socket;
+  uint16_t port;
+};
+
+// On a free port.
+Listener listen(bool loopback_only);
+void wait_for_connection(Listener listener);
+
+// This machine's IPv4 addresses, without loopback.
+std::vector<std::string> own_addresses();
+
+// Which of another machine's addresses accepts a connection on `port`. Throws if none does.
+std::string find_reachable(std::vector<std::string> addresses, uint16_t port, Duration timeout);
+
+}  // namespace pytorch_mpi::network

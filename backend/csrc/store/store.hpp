@@ -1,0 +1,21 @@
+// The default group's key-value store, which other backends use to find each other.
+//
+// It is PyTorch's TCPStore, but neither end starts before its first use. A job that only uses MPI
+// therefore needs no name resolution and no open port.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "communicator/waiting.hpp"
+
+namespace pytorch_mpi {
+
+// The addresses of rank 0, and a port.
+using StoreAddress = std::pair<std::vector<std::string>, uint16_t>;
+
+// The server lives as long as the process, so that it outlasts the interpreter of a rank 0 that
+// finishes first.
+StoreAddress serve_store(bool loopback_only);
+c10::intrusive_ptr<c10d::Store> open_store(StoreAddress address, Duration timeout);
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,92 @@
+"""This process's place in the MPI job. MPI starts once, and outlives every process group."""
+
+import json
+import sys
+from collections.abc import Sequence
+from datetime import timedelta
+from types import ModuleType, TracebackType
+
+import torch.distributed as dist
+
+from pytorch_mpi import extension, launcher, settings
+
+# After an uncaught exception, exit handlers and other threads get this long.
+_TIME_TO_EXIT = timedelta(seconds=2)
+
+
+class Job:
+    def __init__(self, native: ModuleType, chosen: settings.Settings, timeout: timedelta) -> None:
+        """Share the store's address and compare settings. Every rank must do this."""
+        self._native = native
+        self._settings = chosen
+        self._stores_opened = 0
+        self.rank: int = native.rank()
+        self.size: int = native.size()
+
+        detail = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        report = {
+            "variables": chosen.shared()
+            | {"TORCH_DISTRIBUTED_DEBUG": "DETAIL" if detail else "OFF"},
+            "store": native.serve_store(native.is_one_machine()) if self.rank == 0 else None,
+        }
+        reports = [json.loads(text) for text in native.all_gather_text(json.dumps(report), timeout)]
+        settings.require_agreement([each["variables"] for each in reports])
+        self._store_address = reports[0]["store"]
+
+    def open_store(self, timeout: timedelta) -> object:
+        """Return a store without the keys of any earlier default group."""
+        self._stores_opened += 1
+        store = self._native.open_store(self._store_address, timeout)
+        return dist.PrefixStore(f"default_pg_{self._stores_opened}", store)
+
+    def make_group(self, ranks: Sequence[int], timeout: timedelta) -> object:
+        """Return a c10d backend for these ranks, or for all if none are given."""
+        return self._native.make_group(
+            ranks,
+            timeout,
+            chunk_bytes=self._settings.chunk_bytes,
+            direct_device_path=self._settings.device_path == "direct",
+            log=self._settings.log,
+        )
+
+
+_job: Job | None = None
+_native: ModuleType | None = None
+
+
+def is_possible() -> bool:
+    return _job is not None or not (launcher.find_obstacle() or extension.find_obstacle())
+
+
+def join(timeout: timedelta, world_size: int = -1) -> Job:
+    """Return the job, starting MPI at the first call. `world_size` is what the program expects."""
+    global _job, _native
+    if _job is None:
+        if obstacle := launcher.find_obstacle(world_size):
+            raise RuntimeError(obstacle)
+        chosen = settings.read()
+        _native = extension.load()
+        _native.start(timeout)
+        _end_job_on_uncaught_exception(_native)
+        _job = Job(_native, chosen, timeout)
+    if _job.size == 1 and (obstacle := launcher.explain_world_of_one(world_size)):
+        raise RuntimeError(obstacle)
+    return _job
+
+
+def prepare_for_exit() -> None:
+    """Keep the extension's threads out of an interpreter that is about to shut down."""
+    if _native is not None:
+        _native.prepare_for_exit()
+
+
+def _end_job_on_uncaught_exception(native: ModuleType) -> None:
+    """A failed rank ends the job when it exits, but a thread or mpi4py can keep it from exiting."""
+    previous_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        previous_hook(kind, error, trace)
+        if not (sys.flags.inspect or hasattr(sys, "ps1")):
+            native.end_job_after(_TIME_TO_EXIT, f"uncaught {kind.__name__}")
+
+    sys.excepthook = hook

@@ -1,0 +1,64 @@
+"""The PYTORCH_MPI_* variables."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_DEFAULT_CHUNK_BYTES = 512 << 10
+_CHUNK_BYTES_RANGE = range(16, (1 << 30) + 1)
+
+
+class Settings(NamedTuple):
+    chunk_bytes: int
+    device_path: str
+    log: bool
+
+    def shared(self) -> dict[str, str]:
+        """Return the variables that must be the same on every rank."""
+        return {
+            "PYTORCH_MPI_CHUNK_BYTES": str(self.chunk_bytes),
+            "PYTORCH_MPI_DEVICE_PATH": self.device_path,
+        }
+
+
+def wants_builtin_backend() -> bool:
+    return os.environ.get("PYTORCH_MPI_BACKEND") == "builtin"
+
+
+def read() -> Settings:
+    """Return this process's settings, or raise ValueError for the first bad one."""
+    _choice("PYTORCH_MPI_BACKEND", ("pytorch-mpi", "builtin"))
+    return Settings(
+        chunk_bytes=_chunk_bytes(),
+        device_path=_choice("PYTORCH_MPI_DEVICE_PATH", ("staged", "direct")),
+        log=_choice("PYTORCH_MPI_LOG", ("0", "1")) == "1",
+    )
+
+
+def require_agreement(values_by_rank: Sequence[dict[str, str]]) -> None:
+    """Raise ValueError if some rank's variables differ from rank 0's."""
+    for rank, values in enumerate(values_by_rank):
+        for name, first in values_by_rank[0].items():
+            if values[name] != first:
+                raise ValueError(
+                    f"{name} is {first} on rank 0 but {values[name]} on rank {rank}. "
+                    f"Give every rank the same value, as in `mpirun -x {name}={first}`."
+                )
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> str:
+    """Return the variable's value. The first choice is the default."""
+    value = os.environ.get(name) or choices[0]
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. Set it to {' or '.join(choices)}, or unset it.")
+    return value
+
+
+def _chunk_bytes() -> int:
+    value = os.environ.get("PYTORCH_MPI_CHUNK_BYTES") or str(_DEFAULT_CHUNK_BYTES)
+    if not (value.isdecimal() and int(value) in _CHUNK_BYTES_RANGE):
+        raise ValueError(
+            f"PYTORCH_MPI_CHUNK_BYTES is {value!r}. Set it to a number of bytes from "
+            f"{_CHUNK_BYTES_RANGE[0]} to {_CHUNK_BYTES_RANGE[-1]}, or unset it."
+        )
+    return int(value)

@@ -1,0 +1,159 @@
+"""Fits the backend into torch.distributed. All that depends on PyTorch's internals is here.
+
+PyTorch treats the name "mpi" specially: no store, no time-out and no local synchronisation. Spelled
+"cpu:mpi" it takes the same road as any other backend, so the wrappers below spell it that way on
+the way in, and restore the plain name just before the group is made.
+"""
+
+import atexit
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pytorch_mpi import job, launcher
+
+_ORDINARY_SPELLING = "cpu:mpi"
+_MODULES_WITH_COPIES = (
+    "torch.distributed",
+    "torch.distributed.distributed_c10d",
+    "torch.distributed.device_mesh",
+)
+
+# A call's arguments by name, with defaults filled in.
+Arguments = dict[str, Any]
+Original = Callable[..., Any]
+
+_group_timeout: ContextVar[timedelta] = ContextVar("pytorch_mpi_group_timeout")
+
+
+class ProcessGroupMPI:
+    """Stands in for PyTorch's class of this name, which is told only the ranks."""
+
+    @staticmethod
+    def create(ranks: Sequence[int]) -> object:
+        timeout = _group_timeout.get(dist.default_pg_timeout)
+        return job.join(timeout).make_group(ranks, timeout)
+
+
+def is_mpi_available() -> bool:
+    """Check if the MPI backend is available, and can connect the processes of this job."""
+    return job.is_possible()
+
+
+def install() -> None:
+    if not dist.is_available() or dist.is_mpi_available is is_mpi_available:
+        return
+    c10d = dist.distributed_c10d
+    # Collected first, so that a PyTorch that lacks one of them is left as it was.
+    replacements = {
+        "init_process_group": _wrap(c10d.init_process_group, _init_process_group),
+        "_new_group_with_tag": _wrap(c10d._new_group_with_tag, _new_group),
+        "_new_process_group_helper": _wrap(c10d._new_process_group_helper, _make_group),
+        "_create_process_group_wrapper": _wrap(c10d._create_process_group_wrapper, _debug_wrapper),
+        "is_mpi_available": is_mpi_available,
+    }
+    for module in filter(None, map(sys.modules.get, _MODULES_WITH_COPIES)):
+        for name, replacement in replacements.items():
+            if name in vars(module):
+                setattr(module, name, replacement)
+    c10d.ProcessGroupMPI = ProcessGroupMPI
+    # Registered this early, it runs after the program's own handlers, which may still communicate.
+    atexit.register(job.prepare_for_exit)
+
+
+def _wrap(original: Original, wrapper: Callable[[Original, Arguments], Any]) -> Original:
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return wrapper(original, bound.arguments)
+
+    return wrapped
+
+
+def _backends_in(spelling: object) -> set[str]:
+    """Return {"gloo", "mpi"} for "cpu:gloo,cuda:mpi"."""
+    return {part.rpartition(":")[2] for part in str(spelling).lower().split(",")}
+
+
+def _init_process_group(original: Original, call: Arguments) -> Any:
+    says_nothing = (
+        not (call["backend"] or call["init_method"] or call["store"]) and call["rank"] < 0
+    )
+    if says_nothing and launcher.only_mpi_can_connect():
+        call["backend"] = "mpi"  # PyTorch's own choice would fail for want of RANK.
+    if "mpi" not in _backends_in(call["backend"]) or dist.is_initialized():
+        return original(**call)
+
+    timeout = dist.default_pg_timeout if call["timeout"] is None else call["timeout"]
+    dist.distributed_c10d._check_valid_timeout(timeout)
+    here = job.join(timeout, call["world_size"])
+    if call["rank"] not in (-1, here.rank) or call["world_size"] not in (-1, here.size):
+        warnings.warn(
+            f"rank={call['rank']} and world_size={call['world_size']} are ignored: MPI made this "
+            f"process rank {here.rank} of {here.size}. Use dist.get_rank() and get_world_size().",
+            stacklevel=3,
+        )
+    call.update(rank=here.rank, world_size=here.size, init_method=None)
+    if call["store"] is None:
+        call["store"] = here.open_store(timeout)
+    if _backends_in(call["backend"]) == {"mpi"}:
+        call["backend"] = _ORDINARY_SPELLING
+    return original(**call)
+
+
+def _new_group(original: Original, call: Arguments) -> Any:
+    if call["use_local_synchronization"]:
+        backend = call["backend"] or dist.get_backend()
+        if _backends_in(backend) == {"mpi"}:
+            call["backend"] = _ORDINARY_SPELLING
+    return original(**call)
+
+
+def _make_group(original: Original, call: Arguments) -> Any:
+    backends = _backends_in(call["backend"])
+    if "mpi" not in backends:
+        return original(**call)
+
+    if dist.is_initialized():
+        # The default group may be another backend's. Non-members too must then start MPI.
+        _require_same_ranks(job.join(call["timeout"], dist.get_world_size()))
+    if backends == {"mpi"}:
+        _accept_this_accelerator()
+        # With a bound device, DeviceMesh would try to split the group in a way that only NCCL can.
+        call.update(backend=dist.Backend.MPI, device_id=None)
+    token = _group_timeout.set(call["timeout"])
+    try:
+        return original(**call)
+    finally:
+        _group_timeout.reset(token)
+
+
+def _debug_wrapper(original: Original, call: Arguments) -> Any:
+    """Leave ours unwrapped: it compares the ranks' calls itself, and allows uneven shapes."""
+    backend = call["wrapped_pg"]
+    return backend if type(backend).__module__ == "pytorch_mpi._C" else original(**call)
+
+
+def _require_same_ranks(here: job.Job) -> None:
+    if (dist.get_rank(), dist.get_world_size()) != (here.rank, here.size):
+        raise RuntimeError(
+            f"This process is rank {dist.get_rank()} of {dist.get_world_size()} in the default "
+            f"group, but rank {here.rank} of {here.size} for MPI. Number the default group as MPI "
+            'does, or make it with backend "mpi".'
+        )
+
+
+def _accept_this_accelerator() -> None:
+    devices = dist.Backend.backend_capability["mpi"]
+    accelerator = torch._C._get_accelerator().type
+    if accelerator not in devices:
+        devices.append(accelerator)
