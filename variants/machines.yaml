@@ -2,11 +2,11 @@
 
 hardware:
   boards:
-    thor: {family: jetson, gpu_arch: 11.0, names: ["nvidia,tegra264", "*Jetson*Thor*"]}
-    orin: {family: jetson, gpu_arch: 8.7, names: ["nvidia,tegra234", "*Jetson*Orin*"]}
-    xavier: {family: jetson, gpu_arch: 7.2, names: ["nvidia,tegra194", "*Jetson*Xavier*"]}
-    tx2: {family: jetson, gpu_arch: 6.2, names: ["nvidia,tegra186"]}
-    nano: {family: jetson, gpu_arch: 5.3, names: ["nvidia,tegra210"]}
+    thor: {family: jetson, gpu_arch: 11.0, l4t: [38, 39], names: ["nvidia,tegra264", "*Jetson*Thor*"]}
+    orin: {family: jetson, gpu_arch: 8.7, l4t: [35, 36, 39], names: ["nvidia,tegra234", "*Jetson*Orin*"]}
+    xavier: {family: jetson, gpu_arch: 7.2, l4t: [32, 35], names: ["nvidia,tegra194", "*Jetson*Xavier*"]}
+    tx2: {family: jetson, gpu_arch: 6.2, l4t: 32, names: ["nvidia,tegra186"]}
+    nano: {family: jetson, gpu_arch: 5.3, l4t: 32, names: ["nvidia,tegra210"]}
     gb10:
       family: spark
       gpu_arch: 12.1
@@ -38,7 +38,37 @@ choose:
   - match: {family: x86}
     target: x86gpu-cu129-py312-torch2.13
     reason: An x86 machine with an NVIDIA driver.
+  - match: {family: spark}
+    target: spark-cu130-py312-torch2.13
+    reason: A GB10 machine.
   - match: {l4t: "<35"}
     reason: JetPack 4 and earlier are not supported, since PyTorch 2 needs a newer CUDA than theirs.
+  - match: {l4t: "35.*"}
+    reason: >-
+      Nobody prebuilds PyTorch 2.6 for JetPack 5. With the CUDA 12.2 upgrade and a wheel of your own,
+      pass --target jp5-cu122-py310-torch2.6 --source pytorch=FILE.whl.
+  - match: {l4t: "36.*"}
+    target: jp6-cu129-py312-torch2.13
+    reason: JetPack 6, with conda-forge's PyTorch and CUDA for Orin.
+  - match: {l4t: ["38.*", "39.*"]}
+    target: jp7-cu130-py312-torch2.13
+    reason: JetPack 7, with conda-forge's PyTorch and CUDA for Thor and Orin.
+  - match: {l4t: "*"}
+    reason: >-
+      This L4T series is not known. If it runs the programs of JetPack 7,
+      pass --target jp7-cu130-py312-torch2.13.
+  - match: {family: jetson}
+    reason: >-
+      This is a Jetson, but its files do not tell its JetPack release. Pass
+      --target jp6-cu129-py312-torch2.13 on JetPack 6, or --target jp7-cu130-py312-torch2.13 on 7.
+  - match: {machine: aarch64, gpu: true}
+    reason: >-
+      This Arm machine has an NVIDIA GPU that is not known. Pass --target spark-cu130-py312-torch2.13
+      if it runs CUDA 13, or --target armcpu-cu129-py312-torch2.13 to do without the GPU.
+  - match: {machine: aarch64, container: true, cuda_toolkit: "*"}
+    reason: >-
+      This container has CUDA and hides its board. Start it with --runtime nvidia,
+      or pass --target with the board's target.
   - match: {machine: aarch64}
-    reason: There is no built-in target for Arm machines.
+    target: armcpu-cu129-py312-torch2.13
+    reason: An Arm machine without an NVIDIA GPU.

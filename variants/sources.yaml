@@ -31,3 +31,19 @@ sources:
       version: 5.0.7
       file: pool/main/o/openmpi/openmpi_5.0.7.orig.tar.xz
       sha256: 97f10c04e9b9a1771db3fd005009e4c07afa3ce739f940e41eb0fc7397cb9473
+
+  pytorch:
+    match: {provider: wheel}
+    by_target:
+      - match: {id: jp6-cu126-py310-torch2.8}
+        version: 2.8.0
+        url: https://pypi.jetson-ai-lab.io/jp6/cu126/+f/62a/1beee9f2f1470/torch-2.8.0-cp310-cp310-linux_aarch64.whl
+        sha256: 62a1beee9f2f147076a974d2942c90060c12771c94740830327cae705b2595fc
+      - match: {id: jp6-cu126-py310-torch2.10}
+        version: 2.10.0
+        url: https://pypi.jetson-ai-lab.io/jp6/cu126/+f/37d/7e156cfb4a646/torch-2.10.0-cp310-cp310-linux_aarch64.whl
+        sha256: 37d7e156cfb4a646c4d7347597727db1529d184108f703324dfff1842cec094e
+      - match: {id: [jp7-cu130-py312-torch2.9, spark-cu130-py312-torch2.9]}
+        version: 2.9.0
+        url: https://pypi.jetson-ai-lab.io/sbsa/cu130/+f/d03/870b7c360cc90/torch-2.9.0-cp312-cp312-linux_aarch64.whl
+        sha256: d03870b7c360cc90c5c12f77650ab47cdf81a76338b292873d164b197cb1a23e

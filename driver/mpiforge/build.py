@@ -1,4 +1,4 @@
-"""Carries out a plan: build, test, and only then promote."""
+"""Carries out a plan: build, audit, test, and only then promote."""
 
 import os
 import shlex
@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from mpiforge import files
+from mpiforge import files, mirror, reports, toolkit
 from mpiforge.errors import InputError, StepError
 from mpiforge.plan import Step
 from mpiforge.project import Project
 from mpiforge.records import LEVELS, Record
+from mpiforge.targets import Target
 from mpiforge.workspace import Workspace, check_can_build, open_workspace
 
 
@@ -36,16 +37,18 @@ class TestResult:
 def build(project: Project, wanted: Sequence[str]) -> list[Step]:
     """Bring the channel up to date, and return the steps with their finished records."""
     targets = project.targets()
-    check_can_build(project.settings.cache, targets)
+    check_can_build(project.settings, targets)
     steps = project.plan(targets, wanted)
-    records = [step.record for step in steps]
-    if all(step.action == "reuse" for step in steps) and project.channel.is_indexed(records):
+    if _is_up_to_date(project, steps):
         for step in steps:
             _report_reuse(project, step)
         return steps
     with open_workspace(project) as workspace:
         project.channel.repair(target.platform for target in targets)
         # What can fail quickly comes before any compile.
+        for step in steps:
+            if step.action == "build":
+                toolkit.check(step.package)
         project.prepare(targets, wanted, every=False)
         project.plan(targets, wanted, solve=True)
         steps = project.prepare(targets, wanted, every=False)
@@ -59,10 +62,21 @@ def build(project: Project, wanted: Sequence[str]) -> list[Step]:
                 finished[step.record.stem] = _build_one(workspace, step, needs)
             else:
                 _report_reuse(project, step)
+            mirror.update(project)
     return [replace(step, record=finished[step.record.stem]) for step in steps]
 
 
+def _is_up_to_date(project: Project, steps: Sequence[Step]) -> bool:
+    return (
+        all(step.action == "reuse" for step in steps)
+        and project.channel.is_indexed(step.record for step in steps)
+        and not mirror.missing(project)
+    )
+
+
 def _report_reuse(project: Project, step: Step) -> None:
+    if step.record.selector:
+        return
     project.progress.note(f"reuse {step.record.package} {step.record.version} {step.record.build}")
     for source in step.package.sources:
         if source.fallback:
@@ -76,6 +90,8 @@ def _build_one(workspace: Workspace, step: Step, needs: Sequence[Record]) -> Rec
     project = workspace.project
     workspace.prepare(step, needs)
     package = workspace.build(step)
+    # Before the tests, since it names a missing library better than a failed import does.
+    workspace.audit(step, package)
     record = replace(
         step.record,
         level=workspace.test(step, package),
@@ -88,21 +104,28 @@ def _build_one(workspace: Workspace, step: Step, needs: Sequence[Record]) -> Rec
     return record
 
 
-def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
-    """Rerun the test sections of packages in the channel, raising levels that they now reach."""
-    targets = project.targets()
-    check_can_build(project.settings.cache, targets)
+def built_steps(project: Project, targets: Sequence[Target], wanted: Sequence[str]) -> list[Step]:
+    """Return one step for each named package, or for all, which must be in the channel."""
     named = {name.lower() for name in wanted}
-    steps = [s for s in project.plan(targets, wanted) if not named or s.record.package in named]
+    planned = reports.shown(project.plan(targets, wanted))
+    steps = [step for step in planned if not named or step.record.package in named]
     for step in steps:
         if step.action == "build":
             raise InputError(
                 f"{step.record.package} is not built for {step.package.target.id}: {step.reason}",
                 "Run `mpiforge build` with the same options first.",
             )
+    return list({step.record.stem: step for step in steps}.values())
+
+
+def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
+    """Rerun the test sections of packages in the channel, raising levels that they now reach."""
+    targets = project.targets()
+    check_can_build(project.settings, targets)
+    steps = built_steps(project, targets, wanted)
     results = []
     with open_workspace(project) as workspace:
-        for step in {step.record.stem: step for step in steps}.values():
+        for step in steps:
             log = workspace.log_path(step)
             workspace.prepare(step, step.needs)
             try:
@@ -125,8 +148,13 @@ def install_line(project: Project, steps: Sequence[Step]) -> str:
     needed = {record.stem for step in steps for record in step.needs}
     records = project.channel.contents().records
     specs = []
-    for record in (step.record for step in steps if step.record.stem not in needed):
-        rivals = (r for r in records if (r.package, r.subdir) == (record.package, record.subdir))
+    ends = (step.record for step in steps if step.record.stem not in needed)
+    for record in sorted(ends, key=lambda record: record.selector):
+        rivals = [r for r in records if (r.package, r.subdir) == (record.package, record.subdir)]
+        if record.selector:
+            if any(rival.build != record.build for rival in rivals):
+                specs.append(f"{record.package}=*={record.build}")
+            continue
         is_only_kind = all(
             (rival.version, rival.inputs.variant) == (record.version, record.inputs.variant)
             and rival.build_number <= record.build_number

@@ -15,7 +15,9 @@ ENVIRONMENT = {
 }
 
 
-def build_command(builder: Path, staged: Path, output: Path, channels: Sequence[str]) -> Command:
+def build_command(
+    builder: Path, staged: Path, output: Path, channels: Sequence[str], platform: str
+) -> Command:
     # Without a build id the paths are the same every time, which ccache needs.
     common = ["--no-build-id", *(f"--channel={channel}" for channel in channels)]
     if builder.name == "conda-build":
@@ -29,6 +31,7 @@ def build_command(builder: Path, staged: Path, output: Path, channels: Sequence[
     return [
         builder,
         *("build", "--test=skip", "--channel-priority=strict", *common),
+        f"--target-platform={platform}",
         f"--recipe={staged / 'recipe'}",
         f"--variant-config={staged / 'variant.yaml'}",
         f"--output-dir={output}",

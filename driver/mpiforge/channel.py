@@ -19,6 +19,8 @@ from mpiforge.errors import InputError, MpiforgeError
 from mpiforge.records import Record, read_record
 
 _RECORD_SUFFIX = ".record.json"
+_MIRROR_SUFFIX = ".mirror.json"
+_OUR_FILE = re.compile(r"(.+)-[^-]+-[^-]*h[0-9a-f]{10}_(\d+)\.conda")
 # Other indexers write these, and clients would prefer a stale one to our repodata.json.
 _DERIVED_INDEXES = (
     "repodata.json.zst",
@@ -43,16 +45,22 @@ class Channel:
     def path_of(self, record: Record) -> Path:
         return self.root / record.subdir / record.file
 
+    def urls(self) -> list[str]:
+        """Return its address for a solver, or nothing while it has no index."""
+        return (
+            [self.root.resolve().as_uri()] if (self.root / "noarch/repodata.json").exists() else []
+        )
+
     def lock(self, on_wait: Callable[[], None]) -> AbstractContextManager[int]:
         """Hold this around every change."""
         return files.locked(self.root / ".lock", on_wait)
 
     def contents(self) -> Contents:
         records = [read_record(path) for path in self.root.glob(f"*/[!.]*{_RECORD_SUFFIX}")]
-        numbers: dict[str, int] = {}
-        for file in (*(r.file for r in records), *(p.name for p in self.root.glob("*/*.conda"))):
-            if found := re.fullmatch(r"(.+)-[^-]+-(?:[^-]*_)?(\d+)\.conda", file):
-                numbers[found[1]] = max(numbers.get(found[1], 0), int(found[2]))
+        # Files count too, in case their records were lost.
+        named = (_OUR_FILE.fullmatch(path.name) for path in self.root.glob("*/*.conda"))
+        used = [(found[1], int(found[2])) for found in named if found]
+        numbers = dict(sorted(used + [(r.package, r.build_number) for r in records]))
         present = (record for record in records if self.path_of(record).is_file())
         return Contents(sorted(present, key=lambda record: record.build_number), numbers)
 
@@ -77,9 +85,23 @@ class Channel:
             shutil.copyfile(package, partial)
         self.repair([record.subdir])
 
+    def mirrored(self) -> dict[Path, dict[str, Any]]:
+        """Return the index entry of each package that was copied from another channel."""
+        notes = self.root.glob(f"*/[!.]*{_MIRROR_SUFFIX}")
+        copies = {note.with_name(note.name.removesuffix(_MIRROR_SUFFIX)): note for note in notes}
+        return {copy: _read_json(note) for copy, note in copies.items() if copy.exists()}
+
+    def add_mirrored(self, package: Path, file: str, entry: Mapping[str, Any]) -> None:
+        path = self.root / entry["subdir"] / Path(file).name
+        files.write_text(path.with_name(path.name + _MIRROR_SUFFIX), json.dumps(entry, indent=2))
+        with files.replacing(path) as partial:
+            shutil.copyfile(package, partial)
+        self.repair([entry["subdir"]])
+
     def is_indexed(self, records: Iterable[Record]) -> bool:
+        paths = (*map(self.path_of, records), *self.mirrored())
         return (self.root / "noarch/repodata.json").exists() and all(
-            record.file in self._index(record.subdir)["packages.conda"] for record in records
+            path.name in self._index(path.parent.name)[_section(path.name)] for path in paths
         )
 
     def repair(self, subdirs: Iterable[str]) -> None:
@@ -90,13 +112,19 @@ class Channel:
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
             index = self._index(subdir)
-            listed = {n: e for n, e in index["packages.conda"].items() if (folder / n).exists()}
+            listed = index["packages"] | index["packages.conda"]
+            listed = {file: entry for file, entry in listed.items() if (folder / file).exists()}
+            listed |= {p.name: entry for p, entry in self.mirrored().items() if p.parent == folder}
             missing = [r for r in records if r.subdir == subdir and r.file not in listed]
             listed |= _index_entries([self.verify(record) for record in missing], subdir)
-            if listed != index["packages.conda"] or not (folder / "repodata.json").exists():
+            updated = index | {
+                section: {file: e for file, e in listed.items() if _section(file) == section}
+                for section in ("packages", "packages.conda")
+            }
+            if updated != index or not (folder / "repodata.json").exists():
                 for name in _DERIVED_INDEXES:
                     (folder / name).unlink(missing_ok=True)
-                text = json.dumps(index | {"packages.conda": listed}, indent=1, sort_keys=True)
+                text = json.dumps(updated, indent=1, sort_keys=True)
                 files.write_text(folder / "repodata.json", text)
 
     def _index(self, subdir: str) -> dict[str, Any]:
@@ -104,12 +132,20 @@ class Channel:
         empty = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": {}}
         if not path.exists():
             return empty | {"repodata_version": 1}
-        try:
-            return empty | dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError):
-            raise InputError(
-                f"the index {path} is damaged", "Delete it, and `mpiforge build` writes it anew."
-            ) from None
+        return empty | _read_json(path)
+
+
+def _section(file: str) -> str:
+    return "packages.conda" if file.endswith(".conda") else "packages"
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{path} is damaged", "Delete it, and `mpiforge build` writes it anew."
+        ) from None
 
 
 def _index_entries(packages: Sequence[Path], subdir: str) -> dict[str, Any]:

@@ -1,16 +1,20 @@
 """Solving, installing and indexing conda packages, through py-rattler."""
 
 import asyncio
+import errno
+import json
 import os
 import re
 import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import rattler
+from rattler import package_streaming
 from rattler.index import index_fs
 
+from mpiforge import host
 from mpiforge.errors import MpiforgeError
 from mpiforge.targets import Target
 
@@ -45,11 +49,19 @@ def _virtual_packages() -> list[rattler.GenericVirtualPackage]:
     return [package.into_generic() for package in rattler.VirtualPackage.detect()]
 
 
-def pretended_gpu(target: Target) -> dict[str, str]:
-    """Return the virtual package that lets a machine without a GPU build for one."""
-    if target.gpu_archs and all(p.name.normalized != "__cuda" for p in _virtual_packages()):
-        return {"__cuda": target.cuda}
-    return {}
+def pretended(target: Target) -> dict[str, str]:
+    """Return the virtual packages that let this machine build for a board that it is not."""
+    is_foreign = target.platform != host.this_platform()
+    virtual = {}
+    if is_foreign and "glibc" in target.variant:
+        virtual["__glibc"] = target.variant["glibc"]
+    if target.gpu_archs and (is_foreign or not _has_cuda()):
+        virtual["__cuda"] = target.cuda
+    return virtual
+
+
+def _has_cuda() -> bool:
+    return any(package.name.normalized == "__cuda" for package in _virtual_packages())
 
 
 def solve(
@@ -74,9 +86,33 @@ def solve(
     )
 
 
-def install(packages: list[rattler.RepoDataRecord], prefix: Path) -> None:
+def search(spec: str, channels: Sequence[str], subdir: str) -> list[dict[str, Any]]:
+    """Return the index entries that match, each with its `url`."""
+    found = _run(
+        lambda: rattler.Gateway().query(
+            channels, [rattler.Subdir(subdir)], [spec], recursive=False
+        ),
+        f"cannot look up {spec} for {subdir}",
+        _NETWORK_REMEDY,
+    )
+    return [json.loads(record.to_json()) for records in found for record in records]
+
+
+def extract(package: Path, folder: Path) -> None:
+    """Raises ValueError if the file is not a whole conda package."""
+    try:
+        package_streaming.extract(package, folder)
+    except Exception as error:
+        if "No space left" in str(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), folder) from None
+        raise ValueError(str(error)) from None
+
+
+def install(packages: list[rattler.RepoDataRecord], prefix: Path, platform: str) -> None:
     _run(
-        lambda: rattler.install(packages, prefix, show_progress=False),
+        lambda: rattler.install(
+            packages, prefix, platform=rattler.Subdir(platform), show_progress=False
+        ),
         f"cannot install into {prefix}",
         _NETWORK_REMEDY,
     )

@@ -50,6 +50,8 @@ class Board:
     gpu_arch: str | None
     # Globs for the lines that name it: device tree, DMI, or PCI vendor:device.
     names: tuple[str, ...]
+    # The major L4T releases that run on it.
+    l4t: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,15 @@ class Machines:
 def read_machines(hardware: Node, choose: Node) -> Machines:
     fields = hardware.fields(optional=("boards", "jetpacks"))
     boards = (
-        node.fields("family", "names", optional=("gpu_arch",))
+        node.fields("family", "names", optional=("gpu_arch", "l4t"))
         for node in fields["boards"].entries().values()
     )
     choices = (node.fields("reason", optional=("match", "target")) for node in choose.items())
     return Machines(
-        tuple(Board(b["family"].text(), _maybe(b["gpu_arch"]), b["names"].texts()) for b in boards),
+        tuple(
+            Board(b["family"].text(), _maybe(b["gpu_arch"]), b["names"].texts(), b["l4t"].texts())
+            for b in boards
+        ),
         {l4t: node.text() for l4t, node in fields["jetpacks"].entries().items()},
         tuple(
             Choice(read_match(c["match"], FACTS), _maybe(c["target"]), c["reason"].text())
@@ -101,7 +106,7 @@ def detect(machines: Machines, root: Path = Path("/"), machine: str | None = Non
     board = _board(machines, root) if machine != "x86_64" else None
     driver = _find(r"Kernel Module.*?\s(\d+(?:\.\d+)+)", _read(root, "proc/driver/nvidia/version"))
     gpu = bool(l4t or board or driver or (root / "usr/lib/wsl/lib/libcuda.so.1").exists())
-    gpu_arch = board.gpu_arch if board else None
+    gpu_arch = board.gpu_arch if board else _only_gpu_of(machines, l4t)
     if gpu and not gpu_arch and root == Path("/"):
         gpu_arch = _ask_nvidia_smi()
     jetpack, remark = _jetpack(machines, l4t)
@@ -121,7 +126,8 @@ def detect(machines: Machines, root: Path = Path("/"), machine: str | None = Non
     choice = next((choice for choice in machines.choices if choice.match.holds(facts)), None)
     if not choice:
         return replace(host, reason="No target is listed for this kind of machine.")
-    return replace(host, target=choice.target, reason=f"{choice.reason} {remark}".strip())
+    reason = f"{choice.reason} {remark}".strip() if choice.target else choice.reason
+    return replace(host, target=choice.target, reason=reason)
 
 
 def _read(root: Path, name: str) -> str:
@@ -169,6 +175,13 @@ def _board(machines: Machines, root: Path) -> Board | None:
     return None
 
 
+def _only_gpu_of(machines: Machines, l4t: str | None) -> str | None:
+    """Return the GPU of the one board that runs this L4T series, if there is just one."""
+    series = (l4t or "").partition(".")[0]
+    boards = [board for board in machines.boards if series in board.l4t]
+    return boards[0].gpu_arch if len(boards) == 1 else None
+
+
 def _jetpack(machines: Machines, l4t: str | None) -> tuple[str | None, str]:
     """Return the JetPack release, and a remark if the L4T release is not listed."""
     if l4t is None:
@@ -184,7 +197,13 @@ def _toolkit(root: Path) -> str | None:
         text = str(json.loads(_read(root, "usr/local/cuda/version.json"))["cuda"]["version"])
     except (ValueError, LookupError, TypeError):
         text = _read(root, "usr/local/cuda/version.txt")
-    return _find(r"(\d+\.\d+)", text)
+    return _find(r"(\d+\.\d+)", text) or header_version(root / "usr/local/cuda")
+
+
+def header_version(toolkit: Path) -> str | None:
+    """Return the CUDA version that a toolkit's cuda.h declares."""
+    number = _find(r"#define CUDA_VERSION\s+(\d+)", _read(toolkit, "include/cuda.h"))
+    return f"{int(number) // 1000}.{int(number) % 1000 // 10}" if number else None
 
 
 def _ask_nvidia_smi() -> str | None:

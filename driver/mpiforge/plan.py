@@ -71,6 +71,7 @@ def in_order(recipes: Sequence[RenderedRecipe], wanted: Sequence[str]) -> list[R
             "Each needs the next. Remove one of these requirements from its recipe.",
         ) from None
     needed = {name.lower() for name in wanted} or set(order)
+    needed |= {name for name in order if by_name[name].selector}
     for name in sorted(needed - by_name.keys()):
         raise InputError(f"no recipe makes {name!r} for this target", suggest(name, by_name))
     for name in reversed(order):
@@ -98,7 +99,7 @@ def plan(packages: Sequence[Package], contents: Contents, labels: Mapping[str, s
             reason = "already in the channel" if found.sha256 else f"shared with {found.target}"
         else:
             action, record = "build", draft
-            obstacles = (f"; {source.forbidden}" for source in package.sources if source.forbidden)
+            obstacles = (f"; {source.obstacle}" for source in package.sources if source.obstacle)
             reason = _why(draft, history) + "".join(obstacles)
             history.append(draft)
             numbers[name] = draft.build_number
@@ -133,8 +134,10 @@ def _draft(
     )
     return Record(
         package=recipe.name,
-        version=recipe.version,
-        build=f"{prefix}h{inputs.fingerprint[:10]}_{number}",
+        # Users type a selector's build string, so its version rises instead.
+        version=f"{recipe.version}.{number}" if recipe.selector else recipe.version,
+        build=recipe.selector or f"{prefix}h{inputs.fingerprint[:10]}_{number}",
+        selector=bool(recipe.selector),
         build_number=number,
         subdir=recipe.subdir,
         target=package.target.id,
@@ -201,7 +204,8 @@ def _reusable(draft: Record, history: Sequence[Record]) -> Record | None:
     # conda takes the highest build number, so an undone edit needs a new one.
     outranked = any(
         other.build_number > found.build_number
-        and (other.version, other.subdir) == (found.version, found.subdir)
+        and other.subdir == found.subdir
+        and (other.version == found.version or found.selector)
         for other in _predecessors(draft.target, draft.inputs.variant, history)
     )
     return None if outranked else found

@@ -41,7 +41,11 @@ class Project:
         return tools.provision(name, self.settings.cache, self.progress)
 
     def select(self, globs: Sequence[str]) -> list[Target]:
-        return targets.select(self.variants.targets, globs, self.settings.torch_from)
+        chosen = targets.select(self.variants.targets, globs, self.settings.torch_from)
+        if not (home := self.settings.cuda_home):
+            return chosen
+        own_toolkit = {"toolkit": "system", "cuda_home": str(home.absolute())}
+        return [replace(t, variant={**t.variant, **own_toolkit}) for t in chosen]
 
     def targets(self) -> list[Target]:
         """Return the targets asked for, or else this machine's."""
@@ -82,18 +86,20 @@ class Project:
         """Fetch the sources of a plan's builds, or of `every` step, and return the plan."""
         while True:
             steps = self.plan(chosen, wanted)
-            needed = (step.package for step in steps if every or step.action == "build")
-            if all(self._fetch(s, package.target) for package in needed for s in package.sources):
+            packages = (step.package for step in steps if every or step.action == "build")
+            needed = [(source, p.target) for p in packages for source in p.sources]
+            for source, target in needed:
+                if source.obstacle:
+                    raise InputError(
+                        f"{target.id} lacks a source",
+                        source.obstacle,
+                        f"Pass --source {source.name}=FILE with a file of your own.",
+                    )
+            if all(self._fetch(source, target) for source, target in needed):
                 return steps
 
     def _fetch(self, source: Source, target: Target) -> bool:
         """Return False if Debian's version takes this one's place, which changes the plan."""
-        if source.forbidden:
-            raise InputError(
-                f"{target.id} cannot be built with --sources debian",
-                source.forbidden,
-                f"Pass --sources upstream, or --source {source.name}=FILE.",
-            )
         try:
             fetch.fetch(source, self.settings.cache, self.progress)
         except UnreachableError as error:
@@ -127,16 +133,26 @@ class Project:
                 )
             if not (reason := targets.exclusion_reason(releases.debian.exclusions, target)):
                 return releases.debian
-            unsuited = f"Debian's {name} {releases.debian.version} does not suit it. {reason}"
-            return replace(sources.upstream_source(name, releases, None), forbidden=unsuited)
+            obstacle = (
+                f"Debian's {name} does not suit it, and --sources forbids upstream's. {reason}"
+            )
+            return replace(sources.upstream_source(name, releases, target, None), obstacle=obstacle)
         used = (s for r in reversed(contents.records) for s in r.sources if s["name"] == name)
         fell_back = not self.settings.refresh and next(used, {}).get("fallback")
         if (fell_back or name in self._unreachable) and (other := self._stand_in(name, target)):
             return other
-        return sources.upstream_source(name, releases, version)
+        return sources.upstream_source(name, releases, target, version)
 
     def _packages(self, target: Target, wanted: Sequence[str], contents: Contents) -> list[Package]:
-        chosen = [self._source(name, target, contents) for name in self.variants.sources]
+        names = [
+            n for n, listed in self.variants.sources.items() if listed.match.holds(target.facts)
+        ]
+        for name in self._local.keys() - names:
+            raise InputError(
+                f"{target.id} with {target.provider}'s PyTorch has no use for --source {name}",
+                "Pass --torch-from, or a --target that uses this source.",
+            )
+        chosen = [self._source(name, target, contents) for name in names]
         variant = dict(target.variant)
         for source in chosen:
             variant |= source.variant(SOURCE_MARK + source.name)
@@ -166,7 +182,7 @@ class Project:
             specs.append(conda.pinned_spec(name, pin) if pin else spec)
         with self.progress.step(f"solve {', '.join(names)} for {target.id}"):
             found = conda.solve(
-                specs, self.variants.channels, target.platform, conda.pretended_gpu(target)
+                specs, self.variants.channels, target.platform, conda.pretended(target)
             )
         builds = {record.name.normalized: str(record.build) for record in found}
         self._solved[target.id, recipe.name] = {name: builds[name] for name in names}

@@ -33,6 +33,8 @@ class RenderedRecipe:
     path_digests: Mapping[str, str]
     has_tests: bool
     has_licence: bool
+    # The build string of a package that only selects among others.
+    selector: str | None = None
 
 
 def find_recipes(root: Path) -> list[Path]:
@@ -51,6 +53,12 @@ def variant_text(variant: Mapping[str, str]) -> str:
         f"{yaml.safe_dump(key).splitlines()[0]}: {json.dumps([truth.get(value.lower(), value)])}\n"
         for key, value in sorted(variant.items())
     )
+
+
+def make_plain_text(folder: Path) -> None:
+    """Drop a BOM and carriage returns, which the builder and bash cannot read, from a copy."""
+    for path in (folder / "recipe.yaml", *folder.rglob("*.sh")):
+        path.write_text(document.read_text(path), encoding="utf-8")
 
 
 class Renderer:
@@ -83,10 +91,13 @@ class Renderer:
         with tempfile.TemporaryDirectory(prefix="mpiforge-") as scratch:
             variant_file = Path(scratch, "variant.yaml")
             variant_file.write_text(variant_text(variant), encoding="utf-8")
+            copy = Path(scratch, "recipe")
+            files.copy_tree(folder, copy)
+            make_plain_text(copy)
             answer = process.capture(
                 [
                     *(self._rattler_build(), "build", "--render-only", "--quiet", "--color=never"),
-                    f"--recipe={folder.absolute() / 'recipe.yaml'}",
+                    f"--recipe={copy / 'recipe.yaml'}",
                     f"--variant-config={variant_file}",
                     f"--target-platform={platform}",
                     f"--output-dir={scratch}",
@@ -121,6 +132,7 @@ class Renderer:
             host_specs=tuple(spec for spec in host if isinstance(spec, str)),
             sources=sources,
             path_digests={path: self._digest((folder / path).resolve()) for path in paths},
+            selector=recipe["build"]["string"] if recipe.get("extra", {}).get("selector") else None,
             has_tests=bool(recipe.get("tests")),
             has_licence=bool(recipe.get("about", {}).get("license_file")),
         )

@@ -46,6 +46,7 @@ class Record:
     # The exact builds of our packages that it was built against.
     built_against: dict[str, str]
     sources: list[dict[str, Any]]
+    selector: bool = False
     level: str = "rendered"
     sha256: str = ""
     builder: str = ""

@@ -12,9 +12,14 @@ from mpiforge.sources import Source
 from mpiforge.targets import Target
 
 
+def shown(steps: Sequence[Step]) -> list[Step]:
+    """Leave out selectors, which like the index only describe the channel."""
+    return [step for step in steps if not step.record.selector]
+
+
 def level_of(steps: Sequence[Step]) -> str:
     """Return the level that all of a target's packages have reached."""
-    return min((step.record.level for step in steps), key=LEVELS.index, default=LEVELS[0])
+    return min((step.record.level for step in shown(steps)), key=LEVELS.index, default=LEVELS[0])
 
 
 def describe_targets(project: Project, globs: Sequence[str]) -> list[dict[str, object]]:

@@ -25,6 +25,7 @@ class Settings:
     sources: str | None = None
     local_sources: Mapping[str, Path] = field(default_factory=dict)
     source_versions: Mapping[str, str] = field(default_factory=dict)
+    cuda_home: Path | None = None
     refresh: bool = False
     builder: str = "rattler-build"
     jobs: int | None = None

@@ -10,7 +10,15 @@ from urllib.parse import urlsplit
 from mpiforge import files
 from mpiforge.document import Node
 from mpiforge.errors import InputError, suggest
-from mpiforge.targets import Exclusion, Target, exclusion_reason, read_exclusions, variant_key
+from mpiforge.matching import Match, read_match
+from mpiforge.targets import (
+    FACTS,
+    Exclusion,
+    Target,
+    exclusion_reason,
+    read_exclusions,
+    variant_key,
+)
 
 Origin = Literal["upstream", "debian", "local"]
 
@@ -28,8 +36,8 @@ class Source:
     exclusions: tuple[Exclusion, ...] = ()
     # Whether it stands in for an upstream release that could not be reached.
     fallback: bool = False
-    # Why `--sources debian` cannot be met. Such a source is planned, and never downloaded.
-    forbidden: str = ""
+    # Why it cannot be had. Such a source is planned, and never downloaded.
+    obstacle: str = ""
 
     @property
     def public_location(self) -> str:
@@ -48,8 +56,12 @@ class Source:
 class Releases:
     """What sources.yaml says about one source."""
 
-    default: str
+    # The targets that use it at all.
+    match: Match
+    default: str | None
     upstream: Mapping[str, Source]
+    # Files that suit certain targets only, such as wheels. They come before the default.
+    by_target: tuple[tuple[Match, Source], ...]
     debian: Source | None
 
 
@@ -58,22 +70,28 @@ def read_sources(node: Node) -> dict[str, Releases]:
 
 
 def _read_releases(name: str, node: Node) -> Releases:
-    fields = node.fields("default", "upstream", optional=("debian",))
+    fields = node.fields(optional=("match", "default", "upstream", "by_target", "debian"))
     upstream = {}
     for version, entry in fields["upstream"].entries().items():
         release = entry.fields("url", "sha256", optional=("exclude",))
         release["version"] = replace(entry, value=version)
         upstream[version] = _read_source(name, "upstream", _read_url(release["url"]), release)
-    if (default := fields["default"].text()) not in upstream:
+    default = node.fields("default", optional=fields)["default"].text() if upstream else None
+    if default and default not in upstream:
         raise fields["default"].error(
             f"{name} {default} is not listed under `upstream`", suggest(default, upstream)
         )
+    by_target = []
+    for entry in fields["by_target"].items():
+        pin = entry.fields("match", "version", "url", "sha256", optional=("exclude",))
+        source = _read_source(name, "upstream", _read_url(pin["url"]), pin)
+        by_target.append((read_match(pin["match"], FACTS), source))
     debian = None
     if fields["debian"].value is not None:
         package = fields["debian"].fields("version", "file", "sha256", optional=("exclude",))
         file = package["file"].text(r"pool/[\w.+~/-]+", "a path that starts with pool/")
         debian = _read_source(name, "debian", file, package)
-    return Releases(default, upstream, debian)
+    return Releases(read_match(fields["match"], FACTS), default, upstream, tuple(by_target), debian)
 
 
 def _read_url(node: Node) -> str:
@@ -103,14 +121,20 @@ def _read_source(name: str, origin: Origin, location: str, fields: Mapping[str, 
     )
 
 
-def upstream_source(name: str, releases: Releases, version: str | None) -> Source:
-    version = version or releases.default
-    if version not in releases.upstream:
+def upstream_source(name: str, releases: Releases, target: Target, version: str | None) -> Source:
+    pinned = [source for match, source in releases.by_target if match.holds(target.facts)]
+    offered = {**releases.upstream, **{source.version: source for source in pinned}}
+    if not offered:
+        planned = version or target.variant.get(f"{variant_key(name)}_version", "0")
+        obstacle = f"No address is pinned for its {name}."
+        return Source(name, planned, "upstream", "", "0" * 64, obstacle=obstacle)
+    version = version or (pinned[0].version if pinned else str(releases.default))
+    if version not in offered:
         raise InputError(
             f"{name} {version} is not a listed upstream release",
-            f"Choose from {', '.join(releases.upstream)}, or add it in a variant file.",
+            f"Choose from {', '.join(offered)}, or add it in a variant file.",
         )
-    return releases.upstream[version]
+    return offered[version]
 
 
 def local_source(name: str, releases: Releases, path: Path, version: str | None) -> Source:
@@ -123,10 +147,9 @@ def local_source(name: str, releases: Releases, path: Path, version: str | None)
     if not version or not re.fullmatch(_VERSION, version):
         raise InputError(
             f"cannot tell which version of {name} {path} holds",
-            f"Add --source-version {name}=VERSION, with a version like {releases.default}.",
+            f"Add --source-version {name}=VERSION, with a version like 1.2.3.",
         )
-    exclusions = next((source.exclusions for source in listed if source.version == version), ())
-    return Source(name, version, "local", str(path.resolve()), digest, exclusions)
+    return Source(name, version, "local", str(path.resolve()), digest)
 
 
 def check_suits(source: Source, target: Target) -> None:

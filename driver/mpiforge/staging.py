@@ -11,33 +11,34 @@ from typing import Any
 
 import yaml
 
-from mpiforge import document, fetch, files
+from mpiforge import fetch, files
 from mpiforge.errors import MpiforgeError
 from mpiforge.plan import Step, link_key
 from mpiforge.project import SOURCE_MARK
-from mpiforge.recipes import variant_text
+from mpiforge.recipes import make_plain_text, variant_text
 
 
 def stage(step: Step, destination: Path, cache: Path) -> None:
     """Write `recipe/` and `variant.yaml` under the destination."""
     recipe = step.package.recipe
     _snapshot(recipe.folder, recipe.digest, destination / "recipe")
+    make_plain_text(destination / "recipe")
     sources = [
         _local_source(step, entry, destination / "sources" / str(index), cache)
         for index, entry in enumerate(recipe.sources)
     ]
     path = destination / "recipe/recipe.yaml"
     # Editing nodes, not values, keeps each scalar's spelling.
-    root = yaml.compose(document.read_text(path))
+    root = yaml.compose(path.read_text(encoding="utf-8"))
     assert isinstance(root, yaml.MappingNode)
     build = next((v for k, v in root.value if k.value == "build"), None)
     if not isinstance(build, yaml.MappingNode):
         build = _set(root, "build", {})
     _set(build, "number", step.record.build_number)
     _set(build, "string", step.record.build)
+    _set(next(v for k, v in root.value if k.value == "package"), "version", step.record.version)
     if sources:
         _set(root, "source", sources)
-    path.unlink()
     path.write_text(yaml.serialize(root, width=1 << 30, allow_unicode=True), encoding="utf-8")
 
     links = {link_key(name): link["build"] for name, link in step.record.inputs.links.items()}

@@ -36,6 +36,11 @@ class Target:
         return f"{self.system}-cu{cuda}-py{python}-torch{self.torch}"
 
     @property
+    def machine(self) -> str:
+        """The CPU, as `uname -m` names it."""
+        return "x86_64" if self.platform == "linux-64" else self.platform.removeprefix("linux-")
+
+    @property
     def facts(self) -> dict[str, str]:
         return {name: getattr(self, name) for name in FACTS}
 
@@ -128,7 +133,7 @@ def _expand(data: Mapping[str, Node]) -> Iterator[tuple[Target, dict[str, str]]]
     }
     count = 0
     for node in data["matrix"].items():
-        row = node.fields("system", *_VERSION_AXES, optional=("provider", "variant"))
+        row = node.fields("system", *_VERSION_AXES, optional=("provider", "gpu_archs", "variant"))
         axes = (
             _known(row["system"], "system", systems),
             *(_versions(row[axis]) for axis in _VERSION_AXES),
@@ -140,12 +145,14 @@ def _expand(data: Mapping[str, Node]) -> Iterator[tuple[Target, dict[str, str]]]
         overrides = read_variant(row["variant"])
         for name, cuda, python, torch, provider in itertools.product(*axes):
             system = systems[name]
+            gpu_archs = _versions(row["gpu_archs"]) or system.gpu_archs
             variant = {
                 "system": name,
                 "cuda_version": cuda,
                 "python": python,
                 "torch_provider": provider,
-                "gpu": "true" if system.gpu_archs else "false",
+                "torch_series": torch,
+                "gpu": "true" if gpu_archs else "false",
                 **system.variant,
             }
             target = Target(
@@ -155,7 +162,7 @@ def _expand(data: Mapping[str, Node]) -> Iterator[tuple[Target, dict[str, str]]]
                 python=python,
                 torch=torch,
                 provider=provider,
-                gpu_archs=system.gpu_archs,
+                gpu_archs=gpu_archs,
                 variant=variant,
                 links=links[provider],
             )

@@ -1,4 +1,4 @@
-"""Installs the pinned builders into the user's cache, on first use."""
+"""Installs the pinned builders and the emulator into the user's cache, on first use."""
 
 import hashlib
 from pathlib import Path
@@ -7,15 +7,17 @@ from mpiforge import conda, files, host
 from mpiforge.progress import Progress
 
 _RATTLER_BUILD = "rattler-build ==0.63.0"
-PINS = {
+BUILDERS = ("rattler-build", "conda-build")
+_PINS = {
     "rattler-build": (_RATTLER_BUILD,),
     "conda-build": ("conda-build ==26.3.0", "conda ==26.7.3", "python 3.12.*", _RATTLER_BUILD),
+    "qemu-execve-aarch64": ("qemu-execve-aarch64 ==10.2.2", "sysroot_linux-aarch64 2.39.*"),
 }
 
 
 def provision(tool: str, cache: Path, progress: Progress) -> Path:
     """Return the path of a tool's program."""
-    pins = PINS[tool]
+    pins = _PINS[tool]
     digest = hashlib.sha256(repr((pins, host.this_platform())).encode()).hexdigest()[:8]
     prefix = cache / "tools" / f"{tool}-{digest}"
     complete = prefix / ".complete"
@@ -24,6 +26,6 @@ def provision(tool: str, cache: Path, progress: Progress) -> Path:
             if not complete.exists():
                 files.remove_tree(prefix)
                 packages = conda.solve(pins, ["conda-forge"], host.this_platform(), {})
-                conda.install(packages, prefix)
+                conda.install(packages, prefix, host.this_platform())
                 complete.touch()
     return prefix / "bin" / tool

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiforge import document
+from mpiforge.audit.libraries import Libraries, read_libraries
 from mpiforge.document import Node
 from mpiforge.errors import InputError
 from mpiforge.host import Machines, read_machines
@@ -13,7 +14,7 @@ from mpiforge.targets import Target, read_targets, read_variant
 
 # A later file adds to these lists, merges into these mappings, and replaces `channels`.
 _LISTS = ("matrix", "rules", "exclude", "choose")
-_MAPPINGS = ("variant", "labels", "systems", "providers", "sources", "hardware")
+_MAPPINGS = ("variant", "labels", "systems", "providers", "sources", "hardware", "libraries")
 _SECTIONS = (*_LISTS, *_MAPPINGS, "channels")
 
 
@@ -22,6 +23,7 @@ class Variants:
     targets: tuple[Target, ...]
     sources: Mapping[str, Releases]
     machines: Machines
+    libraries: Libraries
     channels: tuple[str, ...]
     # Variant keys that show in build strings, each with its prefix.
     labels: Mapping[str, str]
@@ -73,6 +75,7 @@ def load_variants(paths: Sequence[Path]) -> Variants:
         targets=read_targets(data),
         sources=read_sources(data["sources"]),
         machines=read_machines(data["hardware"], data["choose"]),
+        libraries=read_libraries(data["libraries"]),
         channels=tuple(map(_read_channel, data["channels"].items())),
         labels=read_variant(data["labels"]),
     )

@@ -7,22 +7,25 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpiforge import builders, conda, files, host, process, staging
-from mpiforge.errors import InputError
+from mpiforge import builders, conda, emulation, files, host, process, staging
+from mpiforge.audit.run import audit
+from mpiforge.errors import InputError, StepError
 from mpiforge.logs import Log
 from mpiforge.plan import Step
 from mpiforge.project import Project
 from mpiforge.records import Record
+from mpiforge.settings import Settings
 from mpiforge.targets import Target
 
 # A test section prints this line once it has used a GPU.
 _GPU_MARK = "mpiforge: tested on a GPU"
 # The builder's prefixes are 255 characters long, and its own folders need their share.
 _MAX_CACHE_PATH = 120
+_MAX_FINDINGS = 10
 
 
-def check_can_build(cache: Path, targets: Sequence[Target]) -> None:
-    path = str(cache.resolve())
+def check_can_build(settings: Settings, targets: Sequence[Target]) -> None:
+    path = str(settings.cache.resolve())
     if not re.fullmatch(r"[A-Za-z0-9_./+-]+", path) or len(path) > _MAX_CACHE_PATH:
         raise InputError(
             f"cannot build under {path}",
@@ -31,10 +34,7 @@ def check_can_build(cache: Path, targets: Sequence[Target]) -> None:
         )
     for target in targets:
         if target.platform != host.this_platform():
-            raise InputError(
-                f"{target.id} is for {target.platform}, and this machine is {host.this_platform()}",
-                "Build it on such a machine.",
-            )
+            emulation.check_possible(target, settings.builder)
 
 
 @dataclass(frozen=True)
@@ -50,21 +50,39 @@ class Workspace:
         return self.project.settings.logs / step.package.target.id / f"{step.record.package}.log"
 
     def prepare(self, step: Step, needs: Sequence[Record]) -> None:
-        """Offer the builder exactly the planned builds of our packages, and start the log."""
+        """Offer the builder exactly the planned builds of our packages."""
         self._clear(step)
         channel = self.project.channel
         conda.make_channel(self.root / "needs", [(r.subdir, channel.verify(r)) for r in needs])
-        self.log_path(step).unlink(missing_ok=True)
 
     def build(self, step: Step) -> Path:
+        self.log_path(step).unlink(missing_ok=True)
         command = builders.build_command(
-            self._builder(), self._staged(step), self._output(step), self._channels()
+            self._builder(),
+            self._staged(step),
+            self._output(step),
+            self._channels(),
+            step.package.target.platform,
         )
         log = self._run("build", step, command)
         package = self._output(step) / step.record.subdir / step.record.file
         if not package.is_file():
             raise log.failure(f"the builder made no {step.record.file}")
         return package
+
+    def audit(self, step: Step, package: Path) -> None:
+        name = f"{step.record.package} {step.record.version}"
+        with self.project.progress.step(f"audit {name}"):
+            findings = audit(self.project, package, step.package.target, self._channels()[:1])
+            if not findings:
+                return
+            with closing(Log(self.log_path(step))) as log:
+                lines = [log.write(str(finding)) for finding in findings]
+            raise StepError(
+                f"{name} cannot run on {step.package.target.id}",
+                *lines[:_MAX_FINDINGS],
+                f"Full log: {log.path}",
+            )
 
     def test(self, step: Step, package: Path) -> str:
         """Run a package's test sections, and return the level that it reached."""
@@ -75,6 +93,8 @@ class Workspace:
             self._builder(), package, self._output(step), self._channels()
         )
         log = self._run("test", step, command)
+        if step.package.target.platform != host.this_platform():
+            return "emulated"
         return "gpu-tested" if _GPU_MARK in log.lines() else "tested"
 
     def finish(self, step: Step) -> None:
@@ -100,13 +120,20 @@ class Workspace:
 
     def _run(self, action: str, step: Step, command: process.Command) -> Log:
         settings, name = self.project.settings, f"{step.record.package} {step.record.version}"
-        pretended = conda.pretended_gpu(step.package.target)
+        pretended = conda.pretended(step.package.target)
         env = {
             **builders.ENVIRONMENT,
             **{f"CONDA_OVERRIDE_{key.strip('_').upper()}": v for key, v in pretended.items()},
+            # The builder's own helpers, such as patchelf, lie beside it.
+            "PATH": f"{os.getenv('PATH', os.defpath)}:{self._builder().parent}",
+            # Test environments go here, where the next build clears what a killed one left.
+            "TMPDIR": str(self.root / "tmp"),
             "CPU_COUNT": str(settings.jobs or len(os.sched_getaffinity(0))),
             "CCACHE_DIR": str(Path(os.getenv("CCACHE_DIR") or settings.cache / "ccache").resolve()),
         }
+        if step.package.target.platform != host.this_platform():
+            qemu = self.project.tool("qemu-execve-aarch64")
+            command = emulation.wrap(command, step.package.target, qemu, self.root)
         log = Log(self.log_path(step))
         with closing(log), self.project.progress.step(f"{action} {name}") as show:
             status = process.stream(
@@ -132,5 +159,5 @@ def open_workspace(project: Project) -> Iterator[Workspace]:
     root = project.settings.cache.resolve() / "work"
     with files.locked(root.with_suffix(".lock"), wait) as lock, project.channel.lock(wait):
         files.remove_tree(root)
-        root.mkdir()
+        (root / "tmp").mkdir(parents=True)
         yield Workspace(project, root, lock)

@@ -1,22 +1,27 @@
 #!/usr/bin/env bash
 set -euo pipefail
+# shellcheck source=recipes/common.sh
+source "$RECIPE_DIR/common.sh"
 
-cuda="$PREFIX/targets/$CUDA_TARGET"
+find_cuda
+stub_for libcuda.so cuda.h cu
+
+hwloc=$PREFIX
+[[ $BUNDLED_HWLOC == false ]] || hwloc=internal
 
 flags=(
-  --prefix="$PREFIX" --build="$BUILD" --host="$HOST"
   --disable-static --disable-dependency-tracking --disable-sphinx
   # Without the second flag configure can succeed and drop CUDA.
-  --with-cuda="$cuda" --with-cuda-libdir="$cuda/lib/stubs"
+  --with-cuda="$cuda" --with-cuda-libdir="$cuda_stubs"
   --with-ucx="$PREFIX" --with-cma
-  --with-hwloc="$PREFIX" --with-libevent="$PREFIX" --with-zlib="$PREFIX"
+  --with-hwloc="$hwloc" --with-libevent="$PREFIX" --with-zlib="$PREFIX"
   --with-pmix=internal --with-prrte=internal --with-slurm
   # Remote nodes find prted without any shell set-up.
   --enable-mpirun-prefix-by-default
   # Loadable, so that libmpi itself does not need the GPU driver.
   "--enable-mca-dso=accelerator-cuda,btl-smcuda,rcache-gpusm,rcache-rgpusm"
-  # This transport uses UCX's unstable inner interface; the UCX PML does its job.
-  --enable-mca-no-build=btl-uct
+  # btl-uct uses UCX's unstable inner interface. PRRTE's netlink ignores --without-libnl.
+  "--enable-mca-no-build=btl-uct,prtereachable-netlink"
   # OpenSHMEM fails with GCC 14, and OMPIO provides MPI-IO without ROMIO.
   --disable-oshmem --disable-io-romio --disable-mpi-fortran --disable-mpi-java --disable-ipv6
   --without-gpfs --without-hcoll --without-ime --without-knem --without-libnl --without-lsf
@@ -25,24 +30,17 @@ flags=(
   --without-ugni --without-usnic --without-xpmem
 )
 
-./configure "${flags[@]}" || {
-  tail -n 300 config.log
-  exit 1
-}
+configure "${flags[@]}"
 if ! grep -q 'define OPAL_CUDA_SUPPORT 1' opal/include/opal_config.h; then
-  echo "error: configure found no CUDA driver stub under $cuda/lib/stubs"
+  echo "error: configure dropped CUDA; it could not link the stub in $cuda_stubs"
   exit 1
 fi
 
-CCACHE_DIR=$(realpath -m "$CCACHE_DIR")
-# The compilers are unpacked anew for every build, so their times say nothing.
-export CCACHE_COMPILERCHECK=content
+use_ccache
 make -j"$CPU_COUNT" CC="ccache $CC"
 make install
 
 find "$PREFIX/lib" -name '*.la' -delete
-# The manuals are most of the package's size, and are online.
-rm -rf "$PREFIX"/share/doc/{openmpi,pmix,prrte}
 
 # The wrappers would otherwise call this build's compilers, which users do not have.
 sed -i --follow-symlinks 's/^compiler=.*/compiler=cc/' \
@@ -54,7 +52,13 @@ for defaults in openmpi-mca-params.conf prte-mca-params.conf; do
   cat "$RECIPE_DIR/$defaults" >>"$PREFIX/etc/$defaults"
 done
 
+if [[ $CUDA_IPC == false ]]; then
+  printf '\n# Jetson boards have no CUDA IPC.\nbtl_smcuda_use_cuda_ipc = 0\n' \
+    >>"$PREFIX/etc/openmpi-mca-params.conf"
+fi
+
 mkdir bundled-licenses
+[[ $BUNDLED_HWLOC == false ]] || cp 3rd-party/hwloc-*/COPYING bundled-licenses/hwloc
 for project in openpmix prrte treematch; do
   cp "3rd-party/$project/LICENSE" "bundled-licenses/$project"
 done

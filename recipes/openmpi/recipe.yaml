@@ -11,6 +11,9 @@ build:
     file: build.sh
     env:
       CUDA_TARGET: ${{ cuda_target }}
+      SYSTEM_CUDA: ${{ cuda_home if toolkit == "system" else "none" }}
+      CUDA_IPC: ${{ "true" if cuda_ipc else "false" }}
+      BUNDLED_HWLOC: ${{ "true" if bundled_hwloc else "false" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
   dynamic_linking:
     overlinking_behavior: error
@@ -30,21 +33,29 @@ requirements:
   host:
     - ucx
     - cuda-version ${{ cuda_version }}.*
-    - cuda-cudart-dev
-    - cuda-driver-dev
+    - if: toolkit == "conda"
+      then:
+        - cuda-cudart-dev
+        - cuda-driver-dev
+    - if: toolkit == "conda" and arm_variant_type != "none"
+      then: arm-variant * ${{ arm_variant_type }}
     # The bundled hwloc and libevent would overwrite conda's, which MKL installs.
     - libevent
-    - libhwloc 2.11.*
+    - if: not bundled_hwloc
+      then: libhwloc 2.11.*
     - zlib
   run:
     - ${{ pin_compatible("ucx", exact=True) }}
     # hwloc 2 keeps its ABI. Its own narrow pin would clash with the one that PyTorch brings.
-    - ${{ pin_compatible("libhwloc", lower_bound="x.x", upper_bound="x") }}
+    - if: not bundled_hwloc
+      then: ${{ pin_compatible("libhwloc", lower_bound="x.x", upper_bound="x") }}
     - mpi 1.0.* openmpi
   run_constraints:
     # This package carries its own PMIx and PRRTE.
     - libpmix <0.0a0
     - libprrte <0.0a0
+    - if: bundled_hwloc
+      then: libhwloc <0.0a0
   ignore_run_exports:
     from_package:
       - cuda-cudart-dev
@@ -58,9 +69,12 @@ tests:
     files:
       recipe:
         - tests/
-  - script: bash tests/two_ranks.sh
+  - script:
+      content: bash tests/two_ranks.sh
+      env:
+        MACHINE: ${{ "aarch64" if aarch64 else "x86_64" }}
     requirements:
-      run:
+      build:
         - ${{ compiler("c") }}
         - ${{ stdlib("c") }}
     files:

@@ -1,7 +1,11 @@
 #!/usr/bin/env bash
 set -euo pipefail
+# shellcheck source=recipes/common.sh
+source "$RECIPE_DIR/common.sh"
 
-cuda="$PREFIX/targets/$CUDA_TARGET"
+find_cuda
+stub_for libcuda.so cuda.h cu
+stub_for libnvidia-ml.so nvml.h nvml
 
 if [[ ! -x configure ]]; then
   # Debian's tarball sets aside a folder that configure.ac refers to.
@@ -18,18 +22,15 @@ fi
 # UCX compiles with -g -Werror, which each new compiler breaks.
 export CFLAGS="$CFLAGS -g0 -Wno-error"
 export CXXFLAGS="$CXXFLAGS -g0 -Wno-error"
-export LDFLAGS="$LDFLAGS -L$cuda/lib/stubs"
+export LDFLAGS="$LDFLAGS -L$cuda_stubs"
 
 flags=(
-  --prefix="$PREFIX" --build="$BUILD" --host="$HOST"
   --disable-static --disable-dependency-tracking --disable-doxygen-doc
   --disable-assertions --disable-debug --disable-logging --disable-params-check
   # It would tune the code for the CPU that builds it.
   --disable-optimizations
   --enable-mt --enable-cma --disable-openmp
   --with-cuda="$cuda"
-  --with-verbs="$PREFIX" --with-rdmacm="$PREFIX"
-  --with-rc --with-ud --with-dc --with-dm --with-devx --with-ib-hw-tm
   --without-bfd --without-fuse3 --without-gdrcopy --without-go --without-java
   --without-knem --without-rocm --without-ugni --without-xpmem
   # Only benchmark kernels need nvcc; do not pick up the system's.
@@ -44,19 +45,36 @@ add_if_known() {
     flags+=("$1")
   fi
 }
-for flag in --with-mlx5 --with-mlx5-dv --disable-numa \
-  --without-efa --without-gaudi --without-gda --without-mad --without-ze; do
+for flag in --disable-numa --without-{efa,gaudi,gda,mad,ze}; do
   add_if_known "$flag"
 done
 
-./configure "${flags[@]}" || {
-  tail -n 300 config.log
-  exit 1
-}
+if [[ $RDMA == true ]]; then
+  flags+=(--with-{verbs,rdmacm}="$PREFIX" --with-{rc,ud,dc,dm,devx,ib-hw-tm})
+  add_if_known --with-mlx5
+  add_if_known --with-mlx5-dv
+else
+  flags+=(--without-verbs --without-rdmacm)
+fi
 
-CCACHE_DIR=$(realpath -m "$CCACHE_DIR")
-# The compilers are unpacked anew for every build, so their times say nothing.
-export CCACHE_COMPILERCHECK=content
+configure "${flags[@]}"
+
+use_ccache
 make -j"$CPU_COUNT" CC="ccache $CC" CXX="ccache $CXX"
 make install
 find "$PREFIX/lib" -name 'libuc*.la' -delete
+
+if [[ $CUDA_IPC == false ]]; then
+  # First in the file, since later sections apply to certain CPUs only.
+  settings=$PREFIX/etc/ucx/ucx.conf
+  mkdir -p "${settings%/*}"
+  shipped=$(cat "$settings" 2>/dev/null || true)
+  cat >"$settings" <<EOF
+# Jetson boards have no CUDA IPC.
+UCX_TLS=^cuda_ipc
+# Without a GPU, UCX would warn that the line above names a transport which it lacks.
+UCX_WARN_INVALID_CONFIG=n
+
+$shipped
+EOF
+fi

@@ -11,6 +11,9 @@ build:
     file: build.sh
     env:
       CUDA_TARGET: ${{ cuda_target }}
+      SYSTEM_CUDA: ${{ cuda_home if toolkit == "system" else "none" }}
+      CUDA_IPC: ${{ "true" if cuda_ipc else "false" }}
+      RDMA: ${{ "true" if rdma else "false" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
   dynamic_linking:
     overlinking_behavior: error
@@ -18,7 +21,8 @@ build:
     missing_dso_allowlist:
       - libcuda.so.*
       - libnvidia-ml.so.*
-      - "**/libcudart.so.*"
+      - if: toolkit == "system" or not gpu
+        then: "**/libcudart.so.*"
 
 requirements:
   build:
@@ -34,16 +38,23 @@ requirements:
     - libtool
   host:
     - cuda-version ${{ cuda_version }}.*
-    - cuda-crt-dev_${{ target_platform }}
-    - cuda-cudart-dev
-    - cuda-driver-dev
-    - cuda-nvml-dev
-    - rdma-core
+    - if: toolkit == "conda"
+      then:
+        - cuda-crt-dev_${{ target_platform }}
+        - cuda-cudart-dev
+        - cuda-driver-dev
+        - cuda-nvml-dev
+    - if: toolkit == "conda" and arm_variant_type != "none"
+      then: arm-variant * ${{ arm_variant_type }}
+    - if: rdma
+      then: rdma-core
   run:
-    - if: gpu
+    - if: gpu and toolkit == "conda"
       then: cuda-cudart
   run_constraints:
     - ${{ pin_compatible("cuda-version", lower_bound="x", upper_bound="x") }}
+    # All our other packages pin this one, so this is what lets users select a system.
+    - mpiforge-system * ${{ system }}
   ignore_run_exports:
     from_package:
       - cuda-cudart-dev
@@ -52,7 +63,12 @@ requirements:
     - ${{ pin_subpackage("ucx", exact=True) }}
 
 tests:
-  - script: bash tests/features.sh
+  - script:
+      content: bash tests/features.sh
+      env:
+        MACHINE: ${{ "aarch64" if aarch64 else "x86_64" }}
+        GPU: ${{ "true" if gpu else "false" }}
+        RDMA: ${{ "true" if rdma else "false" }}
     files:
       recipe:
         - tests/

@@ -9,6 +9,7 @@ from mpiforge import build as building
 from mpiforge import fetch as fetching
 from mpiforge import files, host, reports
 from mpiforge import lint as linting
+from mpiforge.audit import run as auditing
 from mpiforge.cli import display
 from mpiforge.cli.options import UserPath, option, with_project
 from mpiforge.errors import InputError
@@ -50,7 +51,7 @@ def detect(project: Project, root: Path, machine: str | None, as_json: bool) -> 
 @with_project
 def plan(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
     """Show what would be built, in order, and why."""
-    rows = [step.to_json() for step in project.plan(project.targets(), packages)]
+    rows = [step.to_json() for step in reports.shown(project.plan(project.targets(), packages))]
     (display.as_json if as_json else display.table)(rows)
 
 
@@ -61,7 +62,8 @@ def build(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
     """Build and test what the channel lacks, and add it."""
     steps = building.build(project, packages)
     if as_json:
-        display.as_json(list({s.record.stem: s.record.to_json() for s in steps}.values()))
+        records = {s.record.stem: s.record.to_json() for s in reports.shown(steps)}
+        display.as_json(list(records.values()))
     for target in dict.fromkeys(step.package.target.id for step in steps):
         own = [step for step in steps if step.package.target.id == target]
         display.say(f"\n{target} is ready ({reports.level_of(own)}). Install it with:")
@@ -83,6 +85,29 @@ def test(project: Project, packages: tuple[str, ...], as_json: bool) -> int:
     else:
         display.table(rows, ("target", "package", "version", "passed", "level"))
     return int(any(result.failure for result in results))
+
+
+@mpiforge.command()
+@click.argument("paths", nargs=-1, metavar="[FILE]...", type=UserPath(exists=True, dir_okay=False))
+@with_project
+def audit(project: Project, paths: tuple[Path, ...], as_json: bool) -> int:
+    """Check wheels or conda packages against a target; by default, the channel's."""
+    chosen = project.targets()
+    subjects = [(path, target) for target in chosen for path in paths] or [
+        (project.channel.path_of(step.record), step.package.target)
+        for step in building.built_steps(project, chosen, ())
+    ]
+    findings = []
+    for path, target in subjects:
+        with project.progress.step(f"audit {path.name} for {target.id}"):
+            found = auditing.audit(project, path, target, project.channel.urls())
+        for finding in found:
+            display.say(f"  {finding}")
+        findings += found
+    if as_json:
+        display.as_json([asdict(finding) for finding in findings])
+    display.say(f"Findings: {len(findings) or 'none'}.")
+    return int(bool(findings))
 
 
 @mpiforge.command()

@@ -26,7 +26,9 @@ if [[ $seen != "$cores" ]]; then
   exit 1
 fi
 
-if [[ -e /dev/nvidiactl || -e /dev/nvmap || -e /dev/dxg ]]; then
+if [[ $(uname -m) != "$MACHINE" ]]; then
+  echo "skipped GPU buffers: an emulator has no GPU"
+elif [[ -e /dev/nvidiactl || -e /dev/nvmap || -e /dev/dxg ]]; then
   "${launch[@]}" -n 2 --mca pml ob1 ./exchange gpu
   echo "mpiforge: tested on a GPU"
 else

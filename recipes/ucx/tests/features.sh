@@ -14,18 +14,15 @@ expect "$(ucx_info -v)" "${PKG_VERSION//./\\.}" "the package's version"
 config=$(ucx_info -b)
 expect "$config" 'define ENABLE_MT +1' "thread support"
 expect "$config" 'define HAVE_CUDA +1' "CUDA support"
-expect "$config" 'define HAVE_IB +1' "verbs support"
-expect "$config" 'define HAVE_MLX5_DV +1' "mlx5 support"
 
-modules=$(ls "$PREFIX/lib/ucx")
-for module in ucm_cuda uct_cuda uct_ib uct_rdmacm uct_cma; do
-  expect "$modules" "^lib$module\.so" "the $module module"
-done
-for module in uct_ib uct_rdmacm; do
-  if ldd "$PREFIX/lib/ucx/lib$module.so" | grep 'not found'; then
-    echo "error: the $module module cannot load"
-    exit 1
-  fi
+modules=(ucm_cuda uct_cuda uct_cma)
+if [[ $RDMA == true ]]; then
+  expect "$config" 'define HAVE_IB +1' "verbs support"
+  expect "$config" 'define HAVE_MLX5_DV +1' "mlx5 support"
+  modules+=(uct_ib uct_rdmacm)
+fi
+for module in "${modules[@]}"; do
+  expect "$(ls "$PREFIX/lib/ucx")" "^lib$module\.so" "the $module module"
 done
 
 devices=$(ucx_info -d 2>&1)
@@ -38,8 +35,8 @@ if [[ ! -e /dev/nvidiactl && ! -e /dev/nvmap && ! -e /dev/dxg ]]; then
     exit 1
   fi
   echo "skipped the CUDA transport: this machine has no GPU"
-elif ! compgen -G "$PREFIX/lib/libcudart.so.*" >/dev/null; then
-  echo "skipped the CUDA transport: this target installs no CUDA runtime"
+elif [[ $GPU == false || $(uname -m) != "$MACHINE" ]]; then
+  echo "skipped the CUDA transport: this package is not for this machine's GPU"
 else
   expect "$devices" 'Transport: cuda_copy' "the CUDA transport on this GPU"
   echo "mpiforge: tested on a GPU"

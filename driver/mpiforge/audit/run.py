@@ -1,0 +1,50 @@
+"""Audits one wheel or conda package."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from mpiforge import conda
+from mpiforge.audit.archive import unpack
+from mpiforge.audit.checks import Checks
+from mpiforge.project import Project
+from mpiforge.targets import Target
+
+
+@dataclass(frozen=True)
+class Finding:
+    target: str
+    package: str
+    file: str
+    check: str
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.problem}. {self.remedy}"
+
+
+def audit(project: Project, path: Path, target: Target, channels: Sequence[str]) -> list[Finding]:
+    """`channels` hold our own packages, and come before those of the variant files."""
+    project.settings.cache.mkdir(parents=True, exist_ok=True)
+    # Not in /tmp, which is often memory on a board.
+    with tempfile.TemporaryDirectory(prefix="audit-", dir=project.settings.cache) as scratch:
+        contents, prefix = Path(scratch, "package"), Path(scratch, "requirements")
+        contents.mkdir()
+        package = unpack(path, contents, target)
+
+        def install_requirements() -> dict[str, Path]:
+            packages = conda.solve(
+                package.conda_requirements,
+                [*channels, *project.variants.channels],
+                target.platform,
+                conda.pretended(target),
+            )
+            conda.install(packages, prefix, target.platform)
+            return {file.name: file for file in prefix.rglob("*.so*") if "stubs" not in file.parts}
+
+        checks = Checks(package, target, project.variants.libraries, install_requirements)
+        return [
+            Finding(target.id, path.name, file, **asdict(problem)) for file, problem in checks.run()
+        ]

@@ -1,0 +1,77 @@
+import http.server
+import os
+import threading
+from pathlib import Path
+
+import pytest
+from forge import Forge
+from hypothesis import settings
+
+from mpiforge import tools
+from mpiforge.progress import Progress
+from mpiforge.settings import default_cache
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_cache():
+    """The user's cache, from which every test borrows the installed builders."""
+    cache = Path(os.environ.get("MPIFORGE_CACHE") or default_cache())
+    tools.provision("rattler-build", cache, Progress())
+    return cache
+
+
+@pytest.fixture(scope="session")
+def conda(shared_cache):
+    return tools.provision("conda-build", shared_cache, Progress()).with_name("conda")
+
+
+@pytest.fixture
+def forge(tmp_path, shared_cache):
+    return Forge(tmp_path, shared_cache)
+
+
+@pytest.fixture
+def chain(forge):
+    """Three tiny recipes, each needing the one before, in folders that sort the other way."""
+    forge.recipe("zlow")
+    forge.recipe("mid", needs=["zlow"])
+    forge.recipe("app", needs=["mid"], script="echo ${{ python }} > $PREFIX/share/python")
+    return forge
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Serves `files` on loopback, cutting the first `cut` answers short."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}
+        self.requests = []
+        self.cut = 0
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        self.server.requests.append(path)
+        if (body := self.server.files.get(path)) is None:
+            return self.send_error(404)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.server.cut -= 1
+        self.wfile.write(body[:10] if self.server.cut >= 0 else body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        yield running
+        running.shutdown()

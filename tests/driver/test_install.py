@@ -1,0 +1,72 @@
+"""The driver outside a checkout, and pixiw."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from forge import REPOSITORY, TARGET
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the working tree."""
+    copy = tmp_path_factory.mktemp("install") / "repository"
+    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".git", ".pixi", "channel"))
+    run("git", "init", cwd=copy)
+    run("git", "add", ".", cwd=copy)
+    run("git", "-c", "user.name=t", "-c", "user.email=t@t.invalid", "commit", "-m.", cwd=copy)
+    return copy
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, repository, kind):
+    pip = (sys.executable, "-m", "pip")
+    requirement = f"git+{repository.as_uri()}"
+    if kind == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", forge.root, repository)
+        (requirement,) = forge.root.glob("*.whl")
+    site = forge.root / "site"
+    run(*pip, "install", "--no-deps", "--target", site, requirement)
+
+    forge.use_real_recipes()
+    fingerprints = (
+        "import sys; from pathlib import Path;"
+        "from mpiforge import progress, project, settings;"
+        "asked = settings.Settings(cache=Path('cache'), targets=sys.argv[1:]);"
+        "own = project.Project(asked, progress.Progress());"
+        "print(settings.DATA, *(step.record.fingerprint for step in own.plan(own.targets())))"
+    )
+    outside = {"cwd": forge.root, "env": forge.env | {"PYTHONPATH": str(site)}}
+    data, *theirs = run(sys.executable, "-c", fingerprints, TARGET, **outside).split()
+    _, *ours = run(sys.executable, "-c", fingerprints, TARGET, cwd=forge.root).rsplit(maxsplit=3)
+    assert data == str(site / "mpiforge/data")
+    assert theirs == ours
+    steps = json.loads(run(site / "bin/mpiforge", "plan", "--json", **outside))
+    assert [step["package"] for step in steps] == ["ucx", "openmpi", "pytorch-mpi"]
+
+
+@pytest.mark.parametrize("installer", ["conda", "python3"])
+def test_pixiw_installs_the_pinned_pixi(tmp_path, conda, installer):
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    for name in ("bash", "flock", "mkdir", "rm", "sed", "tail", "touch", "uname"):
+        (programs / name).symlink_to(shutil.which(name))
+    env = os.environ | {"PATH": str(programs), "MPIFORGE_CACHE": str(tmp_path / "cache")}
+
+    helpless = subprocess.run([REPOSITORY / "pixiw"], env=env, capture_output=True, text=True)
+    assert helpless.returncode == 1
+    assert "micromamba, mamba, conda, or python3" in helpless.stderr
+
+    (programs / installer).symlink_to(conda if installer == "conda" else sys.executable)
+    assert run(REPOSITORY / "pixiw", "--version", env=env) == "pixi 0.69.0\n"
+    (programs / installer).unlink()
+    assert run(REPOSITORY / "pixiw", "--version", env=env) == "pixi 0.69.0\n"

@@ -1,0 +1,124 @@
+"""The built-in matrix and recipes, rendered by the real builder."""
+
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from forge import REPOSITORY, TARGET
+
+from mpiforge import conda
+from mpiforge.plan import link_specs
+from mpiforge.progress import Progress
+from mpiforge.project import Project
+from mpiforge.settings import Settings
+
+STACK = ["ucx", "openmpi", "pytorch-mpi"]
+
+
+@pytest.fixture(scope="module")
+def steps(shared_cache, tmp_path_factory):
+    settings = Settings(cache=shared_cache, channel=tmp_path_factory.mktemp("empty"))
+    project = Project(settings, Progress())
+    by_target = {}
+    for step in project.plan(project.select(["*"])):
+        by_target.setdefault(step.package.target.id, {})[step.record.package] = step
+    return by_target
+
+
+def test_every_target_renders_the_stack_in_order(steps):
+    assert {target.split("-")[0] for target in steps} == {
+        *("jp5", "jp6", "jp7", "spark", "x86gpu", "x86cpu", "armcpu")
+    }
+    assert {"jp6-cu126-py310-torch2.8", "spark-cu130-py312-torch2.13"} <= steps.keys()
+    for packages in steps.values():
+        backend = packages["pytorch-mpi"]
+        target = backend.package.target
+        assert [name for name in packages if name in STACK] == STACK
+        assert ("pytorch" in backend.record.built_against) == (target.provider == "wheel")
+        assert backend.record.version.startswith(f"{target.torch}.")
+
+
+def test_python_and_pytorch_versions_share_ucx_and_open_mpi(steps):
+    on_x86 = [packages for target, packages in steps.items() if target.startswith("x86cpu")]
+    assert len({packages["openmpi"].record.stem for packages in on_x86}) == 1
+    assert len({packages["pytorch-mpi"].record.stem for packages in on_x86}) == len(on_x86)
+
+
+def test_the_container_target_takes_the_systems_toolkit_and_the_users_wheel(steps):
+    container = steps["jp6-cu128-py312-torch2.8"]
+    assert container["ucx"].record.inputs.variant["toolkit"] == "system"
+    assert "cuda-cudart-dev" not in container["ucx"].package.recipe.requirements
+    assert "No address is pinned" in container["pytorch"].reason
+
+
+def test_the_default_targets_pytorch_exists(steps):
+    (spec,) = link_specs(steps[TARGET]["pytorch-mpi"].package).values()
+    assert any(
+        "_py312_" in entry["build"] for entry in conda.search(spec, ["conda-forge"], "linux-64")
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["plan", "--target", "jp5-cu129-py312-torch2.13"], "need glibc 2.34"),
+        (["plan", "--torch-from", "wheel"], "Pass --torch-from conda-forge"),
+        (["plan", "--source", "pytorch=mine.yaml", "--source-version", "pytorch=1"], "has no use"),
+        (["fetch", "--target", "jp6-cu128-py312-torch2.8"], "--source pytorch=FILE"),
+        (["build", "--cuda-home", "vendor"], "has no include/cuda.h"),
+        (["build", "--cuda-home", "old"], "holds CUDA 11.4"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_download(forge, arguments, words):
+    forge.use_real_recipes()
+    (forge.root / "old/include").mkdir(parents=True)
+    (forge.root / "old/include/cuda.h").write_text("#define CUDA_VERSION 11040\n")
+    assert words in forge.error(*arguments)
+    assert not (forge.root / "cache/sources").exists()
+
+
+def test_the_table_of_targets_in_the_docs_is_current():
+    script = REPOSITORY / "docs/update_targets.py"
+    assert subprocess.run([sys.executable, script, "--check"]).returncode == 0
+
+
+def tiny_torch(folder, version, tag):
+    path = folder / f"torch-{version}-{tag}.whl"
+    info = f"torch-{version}.dist-info"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr("torch/__init__.py", f"__version__ = '{version}'")
+        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n")
+        wheel.writestr(
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
+            + ("Requires-Dist: nvidia-nccl-cu12\n" if version == "2.9.1" else ""),
+        )
+        wheel.writestr(f"{info}/RECORD", "torch/__init__.py,,\n")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "words"),
+    [
+        ("2.9.1", "cp312-cp312-linux_x86_64", None),
+        ("2.9.1", "cp310-cp310-linux_x86_64", "the target needs cp312 on x86_64"),
+        ("2.9.1", "cp312-cp312-linux_aarch64", "the target needs cp312 on x86_64"),
+        ("2.8.0", "cp312-cp312-linux_x86_64", "holds PyTorch 2.8.0"),
+    ],
+)
+def test_a_wheel_is_repacked_only_if_it_fits_and_pip_leaves_it_alone(tmp_path, version, tag, words):
+    tiny_torch(tmp_path, version, tag)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    site = tmp_path / "env/lib/python3.12/site-packages"
+    env = {"SP_DIR": site, "MACHINE": "x86_64", "TORCH_SERIES": "2.9", "CPU_COUNT": "1"}
+    command = [sys.executable, REPOSITORY / "recipes/pytorch/repack.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    if words:
+        assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+        return
+    assert done.returncode == 0, done.stderr
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env", "install", "--no-index"]
+    assert subprocess.run([*pip, "torch==2.9.1"]).returncode == 0
+    assert subprocess.run([*pip, tiny_torch(tmp_path, "2.10.0", tag)]).returncode != 0
+    assert "2.9.1" in (site / "torch/__init__.py").read_text()
