@@ -60,6 +60,8 @@ def install() -> None:
         "_create_process_group_wrapper": _wrap(c10d._create_process_group_wrapper, _debug_wrapper),
         "is_mpi_available": is_mpi_available,
     }
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._check_comm_hook = _wrap(ddp._check_comm_hook, _check_comm_hook)
     for module in filter(None, map(sys.modules.get, _MODULES_WITH_COPIES)):
         for name, replacement in replacements.items():
             if name in vars(module):
@@ -141,6 +143,16 @@ def _debug_wrapper(original: Original, call: Arguments) -> Any:
     """Leave ours unwrapped: it compares the ranks' calls itself, and allows uneven shapes."""
     backend = call["wrapped_pg"]
     return backend if type(backend).__module__ == "pytorch_mpi._C" else original(**call)
+
+
+def _check_comm_hook(original: Original, call: Arguments) -> Any:
+    """PyTorch knows its bfloat16 hooks by name, and refuses them wherever NCCL is missing."""
+    hook = call["hook"]
+    is_bfloat16 = getattr(hook, "__name__", "").startswith("bf16_compress")
+    if is_bfloat16 and call["self"].process_group.name() == "mpi":
+        call["hook"] = functools.update_wrapper(functools.partial(hook), hook)
+        call["hook"].__name__ = "hook"
+    return original(**call)
 
 
 def _require_same_ranks(here: job.Job) -> None:

@@ -1,0 +1,206 @@
+"""Subgroups, other backends beside MPI, the store, and time-outs."""
+
+import time
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import pytorch_mpi.job
+
+pytestmark = pytest.mark.ranks(3)
+
+SHORT = timedelta(milliseconds=500)
+
+
+def sum_of_ranks(group=None):
+    tensor = torch.tensor([10 ** dist.get_rank()])
+    dist.all_reduce(tensor, group=group)
+    return tensor.item()
+
+
+def impatient_group():
+    """Return a group that times out quickly, however long the ranks take to get here."""
+    dist.barrier()
+    return dist.new_group(timeout=timedelta(seconds=2))
+
+
+def restart(*arguments, **options):
+    dist.destroy_process_group()
+    dist.init_process_group(*arguments, **options)
+
+
+def test_backend_is_called_mpi():
+    assert dist.get_backend() == dist.get_backend(dist.new_group()) == dist.Backend.MPI == "mpi"
+    assert dist.is_mpi_available()
+    assert dist.is_backend_available("mpi")
+
+
+def test_subgroup_without_rank_0():
+    group = dist.new_group([1, 2])
+    if dist.get_rank() != 0:
+        assert (dist.get_rank(group), sum_of_ranks(group)) == (dist.get_rank() - 1, 110)
+
+
+def test_local_synchronization_needs_only_the_members():
+    if dist.get_rank() != 0:
+        group = dist.new_group([1, 2], use_local_synchronization=True)
+        assert (dist.get_backend(group), sum_of_ranks(group)) == ("mpi", 110)
+        dist.destroy_process_group(group)
+
+
+def test_gloo_group_beside_mpi_needs_no_master_addr():
+    group = dist.new_group(backend="gloo")
+    assert (dist.get_backend(group), sum_of_ranks(group)) == ("gloo", 111)
+
+
+def test_store_is_shared_and_listens_on_loopback_only():
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"key {dist.get_rank()}", f"from {dist.get_rank()}")
+    assert store.get("key 2") == b"from 2"
+    if dist.get_rank() == 0:
+        links = {str(fd.readlink()) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        listening = {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
+        (_, port) = pytorch_mpi.job.join(SHORT)._store_address
+        assert f"0100007F:{port:04X}" in listening
+
+
+def test_device_mesh():
+    mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("all", "alone"))
+    assert sum_of_ranks(mesh.get_group("all")) == 111
+    assert sum_of_ranks(mesh.get_group("alone")) == 10 ** dist.get_rank()
+
+
+def test_groups_progress_independently():
+    groups = [dist.new_group(), dist.new_group()]
+    tensors = [torch.ones(300_000), torch.ones(300_000)]
+    order = [0, 1] if dist.get_rank() == 0 else [1, 0]
+    for work in [dist.all_reduce(tensors[i], group=groups[i], async_op=True) for i in order]:
+        work.wait()
+    assert all(tensor.eq(3).all() for tensor in tensors)
+
+
+def test_work_outlives_its_destroyed_group():
+    group, tensor = dist.new_group(), torch.ones(300_000)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    del group
+    work.wait()
+    assert tensor.eq(3).all()
+
+
+@pytest.mark.parametrize(
+    "backend", ["mpi", "MPI", "cpu:mpi,cuda:mpi", "cpu:mpi,cuda:gloo", "cpu:gloo,cuda:mpi", None]
+)
+def test_default_group_can_be_made_again(backend):
+    dist.distributed_c10d._get_default_store().set("left over", "1")
+    restart(backend)
+    assert sum_of_ranks() == sum_of_ranks(dist.new_group()) == 111
+    assert not dist.distributed_c10d._get_default_store().check(["left over"])
+    dist.barrier()
+    restart("mpi")
+
+
+def test_arguments_meant_for_other_backends_are_accepted(tmp_path):
+    rank = dist.get_rank()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        restart("mpi", "env://", rank=rank, world_size=3)
+        restart("mpi", store=dist.FileStore(str(tmp_path / "store"), 3), rank=rank, world_size=3)
+    assert sum_of_ranks(dist.new_group(backend="gloo")) == 111
+    assert (tmp_path / "store").stat().st_size > 0
+    restart("mpi", device_id=torch.device("cpu"))
+    assert sum_of_ranks() == 111
+    with pytest.warns(UserWarning, match=f"MPI made this process rank {rank} of 3"):
+        restart("mpi", rank=0, world_size=0)
+    assert sum_of_ranks() == 111
+
+
+def test_mpi_group_under_a_gloo_default_group(tmp_path):
+    rank = dist.get_rank()
+    restart("gloo", f"file://{tmp_path}/same", rank=rank, world_size=3)
+    assert sum_of_ranks(dist.new_group(backend="mpi")) == 111
+    restart("gloo", f"file://{tmp_path}/shifted", rank=(rank + 1) % 3, world_size=3)
+    with pytest.raises(RuntimeError, match=f"but rank {rank} of 3 for MPI"):
+        dist.new_group(backend="mpi")
+    dist.barrier()
+    restart("mpi")
+
+
+def test_timeout_names_the_collective_and_the_missing_rank():
+    group = impatient_group()
+    if dist.get_rank() != 1:
+        started = time.monotonic()
+        late = r"all_reduce failed on rank \d: timed out after 2 s waiting for rank 1\."
+        with pytest.raises(dist.DistBackendError, match=late):
+            dist.all_reduce(torch.ones(2), group=group)
+        assert 2 <= time.monotonic() - started < 20
+        with pytest.raises(RuntimeError, match="cannot run in this group, where an earlier call"):
+            dist.barrier(group, async_op=True).get_future().wait()
+    assert sum_of_ranks() == 111
+
+
+def test_receive_times_out_and_takes_no_later_message():
+    group, tensor = impatient_group(), torch.zeros(1)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"recv from rank 2 with tag 5 .* timed out after 2"):
+            dist.recv(torch.zeros(1), 2, group, tag=5)
+    dist.barrier()
+    if dist.get_rank() == 2:
+        dist.send(torch.ones(1), 0, group, tag=5)
+    if dist.get_rank() == 0:
+        dist.recv(tensor, 2, group, tag=5)
+        assert tensor.item() == 1
+
+
+def test_monitored_barrier_names_every_missing_rank():
+    group = dist.new_group()
+    if torch.__version__ >= "2.14":
+        dist.monitored_barrier(group, timedelta(seconds=60))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"after 0\.5 s waiting for ranks 1, 2"):
+            group.monitored_barrier(SHORT)
+    dist.barrier()
+
+
+def test_sizes_that_differ_are_an_error_even_without_debugging():
+    group = dist.new_group([0, 1])
+    if dist.get_rank() < 2:
+        which = ["rank 1 sent more", "rank 0 sent less"][dist.get_rank()]
+        with pytest.raises(RuntimeError, match=f"{which} data than this rank expects"):
+            dist.all_reduce(torch.ones(2 + dist.get_rank()), group=group)
+    dist.barrier()
+
+
+def test_abort_ends_a_wait():
+    if torch.__version__ < "2.7":
+        pytest.skip("PyTorch 2.6 can abort only NCCL")
+    group = dist.new_group()
+    if dist.get_rank() == 0:
+        works = [dist.barrier(group, async_op=True), dist.irecv(torch.ones(1), 1, group)]
+        group.abort()
+        for work in works:
+            with pytest.raises(RuntimeError, match="was aborted"):
+                work.wait()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("call", ["collective", "asynchronous", "receive"])
+def test_a_long_wait_leaves_the_core_idle(call):
+    rank, tensor = dist.get_rank(), torch.ones(1)
+    dist.barrier()
+    if rank == 0:
+        time.sleep(1.5)
+    wall, cpu = time.monotonic(), time.process_time()
+    if call == "receive":
+        for work in [dist.irecv(tensor, 0)] if rank else [dist.isend(tensor, r) for r in (1, 2)]:
+            work.wait()
+    elif work := dist.all_reduce(tensor, async_op=call == "asynchronous"):
+        work.get_future().wait()
+    if rank != 0:
+        assert time.process_time() - cpu < 0.15 * (time.monotonic() - wall)

@@ -1,0 +1,165 @@
+"""Loading, launchers, settings, and living with mpi4py."""
+
+import importlib.util
+import shutil
+import sys
+from pathlib import Path
+
+import jobs
+import pytest
+
+from pytorch_mpi import launcher, settings
+
+EXAMPLE = jobs.HERE.parents[1] / "examples" / "all_reduce.py"
+
+ASK_FOR_MPI = """
+    say(dist.is_mpi_available())
+    try:
+        dist.init_process_group("mpi")
+    except (RuntimeError, ValueError) as error:
+        say(error)
+"""
+
+
+@pytest.mark.parametrize(("ranks", "total"), [(None, 0.0), (4, 6.0)])
+def test_example(ranks, total):
+    command = [*(jobs.mpirun(ranks) if ranks else []), sys.executable, EXAMPLE]
+    outcome = jobs.finish(jobs.start(command)).succeeded()
+    size = ranks or 1
+    assert outcome.lines == [f"rank {rank} of {size}: {4 * [total]}" for rank in range(size)]
+    assert outcome.stderr == ""
+
+
+def test_import_loads_no_mpi_and_a_refusal_can_be_mended(tmp_path):
+    source = """
+        say(dist.is_mpi_available(), "pytorch_mpi._C" in sys.modules)
+        try:
+            dist.init_process_group("mpi", rank=1, world_size=4)
+        except RuntimeError as error:
+            say(error)
+        dist.init_process_group("mpi")
+        say(dist.get_world_size(), "pytorch_mpi._C" in sys.modules)
+    """
+    before, refusal, after = jobs.run_script(tmp_path, source).succeeded().stdout.splitlines()
+    assert (before, after) == ("True False", "1 True")
+    assert "4 processes" in refusal
+    assert "mpirun" in refusal
+
+
+@pytest.mark.parametrize("first", ["mpi4py", "torch"])
+def test_either_library_may_start_mpi(tmp_path, first):
+    starts = ["from mpi4py import MPI", "dist.init_process_group('mpi')"]
+    rest = """
+        import atexit
+        def finish():
+            tensor = torch.ones(1)
+            dist.all_reduce(tensor, async_op=True).get_future().wait()
+            dist.destroy_process_group()
+            say(tensor.item(), MPI.COMM_WORLD.allreduce(5))
+        atexit.register(finish)
+    """
+    script = jobs.write_script(tmp_path, *starts[:: 1 if first == "mpi4py" else -1], rest)
+    outcome = jobs.finish(jobs.start([*jobs.mpirun(2), sys.executable, script])).succeeded()
+    assert (outcome.lines, outcome.stderr) == (["2.0 10", "2.0 10"], "")
+
+
+def test_mpi4py_without_thread_support_is_named(tmp_path):
+    outcome = jobs.run_script(
+        tmp_path,
+        "    from mpi4py import MPI" + ASK_FOR_MPI,
+        **{"MPI4PY_RC_THREAD_LEVEL": "funneled"},
+    )
+    assert 'leave mpi4py.rc.thread_level at "multiple"' in outcome.succeeded().stdout
+
+
+def test_under_torchrun_mpi_is_unavailable_and_accelerate_picks_gloo(tmp_path):
+    has_accelerate = importlib.util.find_spec("accelerate") is not None
+    accelerate = """
+        from accelerate import PartialState
+        PartialState(cpu=True)
+        say(dist.get_backend(), dist.get_world_size())
+        dist.destroy_process_group()
+    """
+    script = jobs.write_script(tmp_path, ASK_FOR_MPI, accelerate if has_accelerate else "")
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous]
+    lines = jobs.finish(jobs.start([*torchrun, script])).succeeded().lines
+    assert lines[:2] == ["False", "False"]
+    assert "started by torchrun. Start it with `mpirun" in lines[2]
+    if not has_accelerate:
+        pytest.skip("only the torchrun half ran: Accelerate is not installed")
+    assert lines[4:] == ["gloo 2", "gloo 2"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "blamed"),
+    [
+        ({}, None),
+        ({"SLURM_NTASKS": "4"}, None),  # A batch script that runs plain Python.
+        ({"SLURM_STEP_NUM_TASKS": "4"}, "srun without --mpi=pmix"),
+        ({"SLURM_STEP_NUM_TASKS": "4", "PMIX_RANK": "0"}, None),
+        ({"WORLD_SIZE": "2"}, "WORLD_SIZE is set"),
+        ({"WORLD_SIZE": "many"}, None),
+        ({"WORLD_SIZE": "2", "OMPI_COMM_WORLD_SIZE": "2"}, None),
+        ({"WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "x"}, None),
+        ({"WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "x", "PMIX_RANK": "0"}, "torchrun"),
+    ],
+)
+def test_launchers_are_told_apart(monkeypatch, variables, blamed):
+    monkeypatch.setattr("os.environ", variables)
+    obstacle = launcher.find_obstacle()
+    assert blamed in obstacle if blamed else obstacle is None
+
+
+def test_launcher_of_another_mpi_is_not_a_world_of_one(tmp_path):
+    outcome = jobs.run_script(tmp_path, ASK_FOR_MPI, PMI_RANK=0, PMI_SIZE=2)
+    assert "the launcher of a different MPI" in outcome.stdout, outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("PYTORCH_MPI_BACKEND", "ours"),
+        ("PYTORCH_MPI_CHUNK_BYTES", "1M"),
+        ("PYTORCH_MPI_CHUNK_BYTES", "15"),
+        ("PYTORCH_MPI_CHUNK_BYTES", str(2**31)),
+        ("PYTORCH_MPI_DEVICE_PATH", "cuda"),
+        ("PYTORCH_MPI_LOG", "yes"),
+    ],
+)
+def test_bad_setting_is_named_with_its_remedy(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=f"{name} is '{value}'. Set it to"):
+        settings.read()
+
+
+def test_ranks_must_agree_on_settings(tmp_path):
+    differ = """
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        os.environ["PYTORCH_MPI_DEVICE_PATH"] = "direct"
+    """
+    outcome = jobs.run_script(tmp_path, differ + ASK_FOR_MPI, ranks=2).succeeded()
+    assert outcome.stdout.count("DEVICE_PATH is staged on rank 0 but direct on rank 1") == 2
+
+
+def test_builtin_leaves_pytorch_untouched(tmp_path):
+    source = """
+        built_in = getattr(torch._C._distributed_c10d, "ProcessGroupMPI", None)
+        say(getattr(dist.distributed_c10d, "ProcessGroupMPI", None) is built_in)
+        say(dist.is_mpi_available() == (built_in is not None))
+    """
+    outcome = jobs.run_script(tmp_path, source, PYTORCH_MPI_BACKEND="builtin")
+    assert outcome.succeeded().lines == ["True", "True"]
+
+
+@pytest.mark.parametrize("line", [0, 1], ids=["version", "revision"])
+def test_another_pytorch_still_imports_and_says_what_to_reinstall(tmp_path, line):
+    copy = shutil.copytree(Path(settings.__file__).parent, tmp_path / "pytorch_mpi")
+    built_for = (copy / "built_for.txt").read_text().splitlines()
+    built_for[line] = "1.2.3"
+    (copy / "built_for.txt").write_text("\n".join(built_for))
+    outcome = jobs.run_script(tmp_path, ASK_FOR_MPI).succeeded()
+    available, message = outcome.stdout.splitlines()
+    assert (available, outcome.stderr) == ("False", "")
+    assert "1.2.3, but this is PyTorch" in message
+    assert "Reinstall it" in message
