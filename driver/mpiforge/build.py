@@ -156,7 +156,7 @@ def install_line(project: Project, steps: Sequence[Step]) -> str:
                 specs.append(f"{record.package}=*={record.build}")
             continue
         is_only_kind = all(
-            (rival.version, rival.inputs.variant) == (record.version, record.inputs.variant)
+            (rival.version, rival.configuration) == (record.version, record.configuration)
             and rival.build_number <= record.build_number
             for rival in rivals
         )

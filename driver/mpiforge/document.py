@@ -120,6 +120,7 @@ def load(path: Path) -> Node:
             f"{path}:{line}: broken YAML: {error.problem}",
             f"This was {error.context}{where}." if error.context else "",
             "Check the brackets, quotes and indentation there, and indent with spaces.",
+            "The file holds no-break spaces: retype them." if "\xa0" in text else "",
         ) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1

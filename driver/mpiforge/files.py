@@ -69,7 +69,9 @@ def copy_tree(root: Path, destination: Path) -> None:
 
 
 def remove_tree(root: Path) -> None:
-    """Delete a folder if it exists, even where a build made parts of it read-only."""
+    """Delete a file or folder if it exists, even where a build made parts of it read-only."""
+    if not root.is_dir():
+        root.unlink(missing_ok=True)
     shutil.rmtree(root, ignore_errors=True)
     if root.exists():
         for folder, children, _ in os.walk(root):

@@ -50,7 +50,9 @@ class Log:
 
     def failure(self, summary: str) -> StepError:
         lines = self.lines()
-        remedies = (r for sign, r in _REMEDIES.items() if any(sign in line for line in lines))
+        # The builder wraps its own messages.
+        prose = " ".join(" ".join(lines).replace("│", " ").split())
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in prose)
         return StepError(
             summary,
             *(f"| {line[:300]}" for line in excerpt(lines)),

@@ -118,13 +118,15 @@ def _draft(
     # A source counts by its content, so that a new mirror or folder rebuilds nothing.
     source_keys = {key for source in package.sources for key in source.variant("")}
     variant = {key: value for key, value in recipe.variant.items() if key not in source_keys}
+    inherited = {key: value for step in direct for key, value in step.record.configuration.items()}
+    configuration = inherited | variant
     inputs = Inputs(
         platform=recipe.subdir,
         recipe=recipe.digest,
         sources=[f"{s.version} {s.sha256}" for s in package.sources]
         + list(recipe.path_digests.values()),
         variant=variant,
-        links=dict(_links(package, _predecessors(package.target.id, variant, history))),
+        links=dict(_links(package, _predecessors(package.target.id, configuration, history))),
         dependencies={step.record.package: step.record.fingerprint for step in direct},
     )
     prefix = "".join(
@@ -144,15 +146,16 @@ def _draft(
         fingerprint=inputs.fingerprint,
         inputs=inputs,
         built_against={step.record.package: step.record.stem for step in direct},
+        configuration=configuration,
         sources=list(_describe_sources(package)),
     )
 
 
 def _predecessors(
-    target: str, variant: Mapping[str, str], history: Sequence[Record]
+    target: str, configuration: Mapping[str, str], history: Sequence[Record]
 ) -> list[Record]:
     """Return the builds that a new one would take the place of, newest first."""
-    return [r for r in reversed(history) if r.target == target or r.inputs.variant == variant]
+    return [r for r in reversed(history) if r.target == target or r.configuration == configuration]
 
 
 def link_specs(package: Package) -> dict[str, str]:
@@ -206,13 +209,13 @@ def _reusable(draft: Record, history: Sequence[Record]) -> Record | None:
         other.build_number > found.build_number
         and other.subdir == found.subdir
         and (other.version == found.version or found.selector)
-        for other in _predecessors(draft.target, draft.inputs.variant, history)
+        for other in _predecessors(draft.target, draft.configuration, history)
     )
     return None if outranked else found
 
 
 def _why(draft: Record, history: Sequence[Record]) -> str:
-    before = _predecessors(draft.target, draft.inputs.variant, history)
+    before = _predecessors(draft.target, draft.configuration, history)
     if not (last := next((record for record in before if record.sha256), None)):
         return "not in the channel"
     new, old = draft.inputs, last.inputs

@@ -45,6 +45,8 @@ class Record:
     inputs: Inputs
     # The exact builds of our packages that it was built against.
     built_against: dict[str, str]
+    # The variant keys that it or any of those packages uses. Equal ones mark rival builds.
+    configuration: dict[str, str]
     sources: list[dict[str, Any]]
     selector: bool = False
     level: str = "rendered"

@@ -158,6 +158,7 @@ def open_workspace(project: Project) -> Iterator[Workspace]:
 
     root = project.settings.cache.resolve() / "work"
     with files.locked(root.with_suffix(".lock"), wait) as lock, project.channel.lock(wait):
-        files.remove_tree(root)
+        for leftover in root.glob("*"):
+            files.remove_tree(leftover)
         (root / "tmp").mkdir(parents=True)
         yield Workspace(project, root, lock)

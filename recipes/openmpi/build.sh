@@ -17,7 +17,7 @@ flags=(
   --with-hwloc="$hwloc" --with-libevent="$PREFIX" --with-zlib="$PREFIX"
   --with-pmix=internal --with-prrte=internal --with-slurm
   # Remote nodes find prted without any shell set-up.
-  --enable-mpirun-prefix-by-default
+  --enable-prte-prefix-by-default
   # Loadable, so that libmpi itself does not need the GPU driver.
   "--enable-mca-dso=accelerator-cuda,btl-smcuda,rcache-gpusm,rcache-rgpusm"
   # btl-uct uses UCX's unstable inner interface. PRRTE's netlink ignores --without-libnl.
@@ -41,6 +41,8 @@ make -j"$CPU_COUNT" CC="ccache $CC"
 make install
 
 find "$PREFIX/lib" -name '*.la' -delete
+# Release tarballs bring the whole manual as HTML.
+rm -rf "$PREFIX"/share/doc/{openmpi,pmix,prrte}
 
 # The wrappers would otherwise call this build's compilers, which users do not have.
 sed -i --follow-symlinks 's/^compiler=.*/compiler=cc/' \
@@ -58,7 +60,6 @@ if [[ $CUDA_IPC == false ]]; then
 fi
 
 mkdir bundled-licenses
-[[ $BUNDLED_HWLOC == false ]] || cp 3rd-party/hwloc-*/COPYING bundled-licenses/hwloc
-for project in openpmix prrte treematch; do
-  cp "3rd-party/$project/LICENSE" "bundled-licenses/$project"
+for licence in 3rd-party/*/{LICENSE,COPYING}; do
+  [[ ! -f $licence ]] || cp "$licence" "bundled-licenses/$(basename "${licence%/*}")"
 done

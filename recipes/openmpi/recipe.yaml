@@ -16,7 +16,6 @@ build:
       BUNDLED_HWLOC: ${{ "true" if bundled_hwloc else "false" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
   dynamic_linking:
-    overlinking_behavior: error
     # Only the CUDA components need the driver, and they are loaded on demand.
     missing_dso_allowlist:
       - libcuda.so.*

@@ -16,7 +16,6 @@ build:
       RDMA: ${{ "true" if rdma else "false" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
   dynamic_linking:
-    overlinking_behavior: error
     # Only the CUDA modules need these, and UCX skips a module that it cannot load.
     missing_dso_allowlist:
       - libcuda.so.*

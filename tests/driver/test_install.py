@@ -20,7 +20,8 @@ def run(*command, **options):
 def repository(tmp_path_factory):
     """A git repository of the working tree."""
     copy = tmp_path_factory.mktemp("install") / "repository"
-    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".git", ".pixi", "channel"))
+    unwanted = shutil.ignore_patterns(".git", ".pixi", "build", "channel")
+    shutil.copytree(REPOSITORY, copy, ignore=unwanted, symlinks=True)
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
     run("git", "-c", "user.name=t", "-c", "user.email=t@t.invalid", "commit", "-m.", cwd=copy)
@@ -47,7 +48,8 @@ def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, reposit
     )
     outside = {"cwd": forge.root, "env": forge.env | {"PYTHONPATH": str(site)}}
     data, *theirs = run(sys.executable, "-c", fingerprints, TARGET, **outside).split()
-    _, *ours = run(sys.executable, "-c", fingerprints, TARGET, cwd=forge.root).rsplit(maxsplit=3)
+    inside = {"cwd": forge.root, "env": forge.env | {"PYTHONPATH": str(repository / "driver")}}
+    _, *ours = run(sys.executable, "-c", fingerprints, TARGET, **inside).split()
     assert data == str(site / "mpiforge/data")
     assert theirs == ours
     steps = json.loads(run(site / "bin/mpiforge", "plan", "--json", **outside))

@@ -122,3 +122,9 @@ def test_a_wheel_is_repacked_only_if_it_fits_and_pip_leaves_it_alone(tmp_path, v
     assert subprocess.run([*pip, "torch==2.9.1"]).returncode == 0
     assert subprocess.run([*pip, tiny_torch(tmp_path, "2.10.0", tag)]).returncode != 0
     assert "2.9.1" in (site / "torch/__init__.py").read_text()
+
+
+def test_the_example_variant_file_is_what_render_writes(forge):
+    forge.use_real_recipes()
+    rendered = forge.run("render", "--sources", "upstream", "--output", "-").stdout
+    assert rendered == (REPOSITORY / "examples/variant.yaml").read_text()

@@ -65,6 +65,14 @@ def test_an_edit_rebuilds_exactly_its_dependents_in_order(graph, edited):
     }
 
 
+@given(graphs())
+def test_building_one_target_never_outdates_another(graph):
+    records = []
+    for target in TARGETS:
+        records += built(steps_for(graph, {}, records, target))
+    assert [built(steps_for(graph, {}, records, target)) for target in TARGETS] == [[], []]
+
+
 edits = st.tuples(st.sampled_from("abcdef"), st.integers(0, 1), st.sampled_from(TARGETS))
 
 
@@ -82,6 +90,6 @@ def test_any_history_settles_with_unique_names_and_the_newest_build_in_use(graph
             assert record.build_number == max(
                 other.build_number
                 for other in records
-                if (other.package, other.inputs.variant) == (record.package, record.inputs.variant)
+                if (other.package, other.configuration) == (record.package, record.configuration)
             )
     assert len({(record.package, record.build_number) for record in records}) == len(records)

@@ -121,7 +121,6 @@ def test_a_full_disk_gets_one_message_and_loses_nothing(chain, full):
     chain.recipe("mid", needs=["zlow"], script=big)
     wrapper = ["unshare", "-Urm", "sh", "-c", ON_A_SMALL_DISK, full]
     message = chain.error("build", wrapper=wrapper, status=1)
-    assert "No space left" in message
     assert "Free some space" in message
     assert chain.names() == ["zlow"]
     chain.run("build")

@@ -12,9 +12,9 @@ for pml in ob1 ucx; do
   "${launch[@]}" -n 2 --mca pml "$pml" ./exchange host
 done
 
-complaints=$("${launch[@]}" -n 2 ./exchange host 2>&1 >/dev/null)
-if [[ -n $complaints && ! -e /dev/infiniband ]]; then
-  echo "error: a plain run prints warnings: $complaints"
+said=$("${launch[@]}" -n 2 ./exchange host 2>&1)
+if grep -Ei 'unable to open|libcuda' <<<"$said"; then
+  echo "error: a plain run warns of components that cannot load"
   exit 1
 fi
 

@@ -1,0 +1,55 @@
+"""Rewrites the table in targets.md from the variant files.
+
+`update_targets.py CHANNEL...` also takes each target's level from those channels' records.
+`update_targets.py --check` fails if the table is out of date.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from mpiforge import reports
+from mpiforge.progress import Progress
+from mpiforge.project import Project
+from mpiforge.records import LEVELS
+from mpiforge.settings import Settings
+from mpiforge.targets import Target
+
+PAGE = Path(__file__).with_name("targets.md")
+HEADER = "| Target | PyTorch from | Toolkit | glibc | GPUs | BLAS | Level |\n" + "|---" * 7 + "|\n"
+
+
+def row(target: Target, level: str) -> str:
+    variant = target.variant
+    cells = (
+        f"`{target.id}`",
+        target.provider,
+        f"{variant['toolkit']}, {variant['cuda_target'].removesuffix('-linux')}",
+        variant["glibc"],
+        " ".join(target.gpu_archs) or "none",
+        variant["blas"],
+        level,
+    )
+    return f"| {' | '.join(cells)} |\n"
+
+
+def main(arguments: list[str]) -> int:
+    text = PAGE.read_text()
+    levels = dict(re.findall(r"(?m)^\| `(\S+)` \|.* \| (\S+) \|$", text))
+    for channel in (argument for argument in arguments if argument != "--check"):
+        settings = Settings(channel=Path(channel), sources=os.environ.get("MPIFORGE_SOURCES"))
+        for found in reports.describe_targets(Project(settings, Progress()), ["*"]):
+            name, reached = str(found["id"]), str(found["level"])
+            levels[name] = max(reached, levels.get(name, LEVELS[0]), key=LEVELS.index)
+    targets = Project(Settings(), Progress()).select(["*"])
+    table = "".join(row(target, levels.get(target.id, LEVELS[0])) for target in targets)
+    updated = text.partition(HEADER)[0] + HEADER + table
+    if "--check" in arguments:
+        return int(updated != text)
+    PAGE.write_text(updated)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
