@@ -48,7 +48,7 @@ choose:
       Nobody prebuilds PyTorch 2.6 for JetPack 5. With the CUDA 12.2 upgrade and a wheel of your own,
       pass --target jp5-cu122-py310-torch2.6 --source pytorch=FILE.whl.
   - match: {l4t: "36.*"}
-    target: jp6-cu129-py312-torch2.13
+    target: jp6-cu129-py312-torch2.10
     reason: JetPack 6, with conda-forge's PyTorch and CUDA for Orin.
   - match: {l4t: ["38.*", "39.*"]}
     target: jp7-cu130-py312-torch2.13
@@ -60,7 +60,7 @@ choose:
   - match: {family: jetson}
     reason: >-
       This is a Jetson, but its files do not tell its JetPack release. Pass
-      --target jp6-cu129-py312-torch2.13 on JetPack 6, or --target jp7-cu130-py312-torch2.13 on 7.
+      --target jp6-cu129-py312-torch2.10 on JetPack 6, or --target jp7-cu130-py312-torch2.13 on 7.
   - match: {machine: aarch64, gpu: true}
     reason: >-
       This Arm machine has an NVIDIA GPU that is not known. Pass --target spark-cu130-py312-torch2.13

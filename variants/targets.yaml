@@ -21,6 +21,7 @@ variant:
   rdma: true
   bundled_hwloc: false
   wheel_libraries: true
+  wheel_cuda_libraries: true
   wheel_numpy: ">=1.26"
   # qemu cannot read another process's memory, nor follow UCX's patching of the C library.
   emulator_environment: OMPI_MCA_smsc=^cma UCX_TLS=^cma UCX_MEM_EVENTS=no
@@ -62,7 +63,7 @@ systems:
       driver_ptx: 8.2
       # conda-forge's tegra packages need a newer glibc.
       arm_variant_type: none
-      wheel_libraries: false
+      wheel_cuda_libraries: false
   jp6:
     platform: linux-aarch64
     gpu_archs: [8.7]
@@ -108,7 +109,13 @@ matrix:
 
   - {provider: wheel, system: jp5, cuda: 12.2, python: *pythons, torch: 2.6}
   - {provider: wheel, system: jp6, cuda: 12.6, python: 3.10, torch: [2.8, 2.10]}
-  - {provider: wheel, system: jp6, cuda: 12.8, python: 3.12, torch: [2.7, 2.8]}
+  # The common container, which is Ubuntu 24.04.
+  - provider: wheel
+    system: jp6
+    cuda: 12.8
+    python: 3.12
+    torch: [2.7, 2.8]
+    variant: {glibc: 2.39, glibcxx: 3.4.33, cxxabi: 1.3.15}
   - {provider: wheel, system: spark, cuda: 13.0, python: 3.12, torch: 2.9}
   - {provider: wheel, system: jp7, cuda: 13.0, python: 3.12, torch: 2.9, gpu_archs: [11.0]}
   - {provider: wheel, system: [armcpu, x86cpu], cuda: 12.9, python: *pythons, torch: 2.9}
@@ -127,8 +134,8 @@ rules:
   - {match: {system: armcpu}, variant: {pytorch_build: cpu_generic_*}}
   - {match: {system: x86gpu, cuda: 12.9}, variant: {pytorch_build: cuda129_mkl_*}}
   - {match: {system: x86gpu, cuda: 13.0}, variant: {pytorch_build: cuda130_mkl_*, driver_ptx: 9.0}}
-  - {match: {system: [jp5, jp6]}, variant: {pytorch_build: cuda129_generic_*}}
-  - {match: {system: [jp7, spark]}, variant: {pytorch_build: cuda130_generic_*}}
+  - {match: {system: [jp5, jp6], cuda: 12.9}, variant: {pytorch_build: cuda129_generic_*}}
+  - {match: {system: [jp7, spark], cuda: 13.0}, variant: {pytorch_build: cuda130_generic_*}}
 
   - {match: {provider: wheel}, variant: {pytorch_build: "*"}}
   # Vendors link their wheels against the board's own toolkit.

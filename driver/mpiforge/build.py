@@ -69,7 +69,7 @@ def build(project: Project, wanted: Sequence[str]) -> list[Step]:
 def _is_up_to_date(project: Project, steps: Sequence[Step]) -> bool:
     return (
         all(step.action == "reuse" for step in steps)
-        and project.channel.is_indexed(step.record for step in steps)
+        and project.channel.is_indexed()
         and not mirror.missing(project)
     )
 

@@ -98,22 +98,30 @@ class Channel:
             shutil.copyfile(package, partial)
         self.repair([entry["subdir"]])
 
-    def is_indexed(self, records: Iterable[Record]) -> bool:
-        paths = (*map(self.path_of, records), *self.mirrored())
-        return (self.root / "noarch/repodata.json").exists() and all(
-            path.name in self._index(path.parent.name)[_section(path.name)] for path in paths
+    def is_indexed(self) -> bool:
+        """Whether the indexes list all our packages, and only files that are whole."""
+        listed = {
+            index.parent / file: entry
+            for index in self.root.glob("*/repodata.json")
+            for file, entry in _entries(self._index(index.parent.name)).items()
+        }
+        ours = (*map(self.path_of, self.contents().records), *self.mirrored())
+        return (
+            bool(self.urls())
+            and all(path in listed for path in ours)
+            and all(_is_whole(path, entry) for path, entry in listed.items())
         )
 
     def repair(self, subdirs: Iterable[str]) -> None:
         """Make each index list the recorded packages, and nothing whose file is gone."""
         records = self.contents().records
-        for subdir in dict.fromkeys(("noarch", *subdirs, *(r.subdir for r in records))):
+        indexed = (index.parent.name for index in self.root.glob("*/repodata.json"))
+        for subdir in dict.fromkeys(("noarch", *subdirs, *(r.subdir for r in records), *indexed)):
             folder = self.root / subdir
             for partial in folder.glob(".*.partial"):
                 partial.unlink()
             index = self._index(subdir)
-            listed = index["packages"] | index["packages.conda"]
-            listed = {file: entry for file, entry in listed.items() if (folder / file).exists()}
+            listed = {f: e for f, e in _entries(index).items() if _is_whole(folder / f, e)}
             listed |= {p.name: entry for p, entry in self.mirrored().items() if p.parent == folder}
             missing = [r for r in records if r.subdir == subdir and r.file not in listed]
             listed |= _index_entries([self.verify(record) for record in missing], subdir)
@@ -133,6 +141,14 @@ class Channel:
         if not path.exists():
             return empty | {"repodata_version": 1}
         return empty | _read_json(path)
+
+
+def _entries(index: Mapping[str, Any]) -> dict[str, Any]:
+    return {**(index["packages"] or {}), **(index["packages.conda"] or {})}
+
+
+def _is_whole(package: Path, entry: Mapping[str, Any]) -> bool:
+    return package.exists() and entry.get("size") in (None, package.stat().st_size)
 
 
 def _section(file: str) -> str:

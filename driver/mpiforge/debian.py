@@ -26,7 +26,15 @@ def is_available() -> bool:
     )
 
 
-def address(file: str) -> str:
+def _without_sign_in(text: str) -> str:
+    return re.sub(r"//[^/\s]*@", "//", text)
+
+
+def public_address(file: str) -> str:
+    return _without_sign_in(_address(file))
+
+
+def _address(file: str) -> str:
     """Return the address of a file in the mirror's pool."""
     if not is_available():
         raise UnreachableError(
@@ -50,13 +58,13 @@ def download(file: str, destination: Path) -> None:
     # apt's usual download user cannot write to our cache.
     user = pwd.getpwuid(0).pw_name if os.geteuid() == 0 else ""
     answer = process.capture(
-        [_HELPER, "-o", f"APT::Sandbox::User={user}", "download-file", address(file), destination],
+        [_HELPER, "-o", f"APT::Sandbox::User={user}", "download-file", _address(file), destination],
         env={"LC_ALL": "C"},
     )
     if answer.status != 0:
         cause = next((ln for ln in answer.stderr.splitlines() if ln.startswith("E:")), "")
         raise UnreachableError(
             f"cannot download {Path(file).name} from the Debian mirror",
-            re.sub(r"//[^/\s]*@", "//", cause.removeprefix("E: ")),
+            _without_sign_in(cause.removeprefix("E: ")),
             "Check that `apt-get update` works, or pass --source NAME=FILE.",
         )

@@ -41,7 +41,8 @@ class Node:
         return text
 
     def flag(self) -> bool:
-        return self.text(r"(?i)true|false|yes|no", "true or false").lower() in ("true", "yes")
+        word = self.text(r"(?i)true|yes|on|false|no|off", "true or false")
+        return word.lower() in ("true", "yes", "on")
 
     def items(self) -> list[Node]:
         """Return a list's items. A lone value is a list of one."""

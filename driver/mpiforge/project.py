@@ -13,7 +13,7 @@ from mpiforge.recipes import Renderer, find_recipes
 from mpiforge.settings import DATA, Settings
 from mpiforge.sources import Source
 from mpiforge.targets import Target
-from mpiforge.variants import load_variants, variant_files
+from mpiforge.variants import load_variants
 
 # Stands for a source's address while rendering, so that no secret in it reaches a message.
 SOURCE_MARK = "file:///mpiforge-source/"
@@ -23,19 +23,29 @@ class Project:
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self.settings = settings
         self.progress = progress
-        self.variants = load_variants(variant_files(DATA / "variants", settings.variants))
+        self.variants = load_variants(DATA / "variants", settings.variants)
         self.channel = Channel(settings.channel)
         self._renderer = Renderer(lambda: self.tool("rattler-build"))
         self._unreachable: set[str] = set()
         self._solved: dict[tuple[str, str], dict[str, str]] = {}
         for name in {*settings.local_sources, *settings.source_versions} - {*self.variants.sources}:
             raise InputError(f"unknown source {name!r}", suggest(name, self.variants.sources))
+        self._check_new_keys()
         self._local = {
             name: sources.local_source(
                 name, self.variants.sources[name], path, settings.source_versions.get(name)
             )
             for name, path in settings.local_sources.items()
         }
+
+    def _check_new_keys(self) -> None:
+        for key, node in self.variants.new_keys.items():
+            folders = find_recipes(self.settings.recipes)
+            if not any(self._renderer.may_read(folder, key) for folder in folders):
+                raise node.error(
+                    f"unknown key {key!r}, which no recipe uses",
+                    suggest(key.lower(), self.variants.builtin_keys),
+                )
 
     def tool(self, name: str) -> Path:
         return tools.provision(name, self.settings.cache, self.progress)

@@ -15,6 +15,9 @@ from mpiforge import conda, document, files, process
 from mpiforge.errors import InputError
 from mpiforge.targets import variant_key
 
+# The builder reads these without a recipe naming them.
+_IMPLICIT_KEY = re.compile(r"\w+_(compiler|stdlib)(_version)?|cdt_\w+|channel_\w+")
+
 
 @dataclass(frozen=True)
 class RenderedRecipe:
@@ -70,12 +73,14 @@ class Renderer:
         self._words = cache(_words_in)
         self._rendered: dict[object, RenderedRecipe | None] = {}
 
+    def may_read(self, folder: Path, key: str) -> bool:
+        return key in self._words(folder) or bool(_IMPLICIT_KEY.fullmatch(key))
+
     def render(
         self, folder: Path, platform: str, variant: Mapping[str, str]
     ) -> RenderedRecipe | None:
         """Return None if the recipe skips this variant."""
-        words = self._words(folder)
-        mentioned = {k: v for k, v in variant.items() if k in words or _is_implicit(k)}
+        mentioned = {key: value for key, value in variant.items() if self.may_read(folder, key)}
         key = (folder, platform, frozenset(mentioned.items()))
         if key not in self._rendered:
             outputs = self._run(folder, platform, mentioned)
@@ -105,7 +110,7 @@ class Renderer:
                 env={"COLUMNS": "1000"},
             )
         if answer.status != 0:
-            raise _render_error(folder / "recipe.yaml", answer.stderr)
+            raise _render_error(folder / "recipe.yaml", answer.stderr, variant)
         return list(json.loads(answer.stdout or "[]"))
 
     def _read(self, folder: Path, output: Any, variant: Mapping[str, str]) -> RenderedRecipe:
@@ -138,11 +143,6 @@ class Renderer:
         )
 
 
-def _is_implicit(key: str) -> bool:
-    """Whether the builder reads this key without the recipe naming it."""
-    return "compiler" in key or "stdlib" in key or key.startswith(("cdt_", "channel_"))
-
-
 def _words_in(folder: Path) -> frozenset[str]:
     # Loading first gives the same limits and messages as for variant files.
     document.load(folder / "recipe.yaml")
@@ -165,10 +165,16 @@ def _required_names(recipe: Mapping[str, Any]) -> Iterator[str]:
                     yield from (pin["name"] for pin in spec.values())
 
 
-def _render_error(path: Path, report: str) -> InputError:
+def _render_error(path: Path, report: str, variant: Mapping[str, str]) -> InputError:
     """Reduce rattler-build's drawing of an error to its place, cause and advice."""
     line = re.search(r"─\[.*:(\d+):\d+\]", report)
     prose = re.sub(r"(?ms)^ *╭─.*?^ *╰─+$", "", report)
     cause, _, advice = re.sub(r"Error:|[×│╰├─▶]", " ", prose).partition("help:")  # noqa: RUF001
     cause = " ".join(cause.replace("Failed to parse recipe", "").split())
+    if line and "undefined" in cause:
+        source = document.read_text(path).splitlines()[int(line[1]) - 1]
+        keys = (key for key in re.findall(r"\{\{ *(\w+) *[}|]", source) if key not in variant)
+        if missing := next(keys, None):
+            cause = f"the target has no variant key {missing!r}"
+            advice = "Set it under `variant` in the target's matrix row, or correct the recipe."
     return InputError(f"{path}{f':{line[1]}' if line else ''}: {cause}", " ".join(advice.split()))

@@ -54,4 +54,4 @@ def _address(project: Project, source: Source) -> str:
         )
     if source.origin == "upstream":
         return source.location
-    return path.absolute().as_uri() if path.exists() else debian.address(source.location)
+    return path.absolute().as_uri() if path.exists() else debian.public_address(source.location)

@@ -31,3 +31,7 @@ class Settings:
     jobs: int | None = None
     cache: Path = field(default_factory=default_cache)
     logs: Path = Path("build/logs")
+
+    def __post_init__(self) -> None:
+        # Builders run in other folders.
+        object.__setattr__(self, "cache", self.cache.resolve())

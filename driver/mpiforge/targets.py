@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -63,12 +63,13 @@ def variant_key(name: str) -> str:
     return re.sub(r"[-.]", "_", name)
 
 
-def read_variant(node: Node) -> dict[str, str]:
+def read_variant(node: Node, switches: Collection[str] = ()) -> dict[str, str]:
     variant = {}
     for key, given in node.entries().items():
         if len(given.items()) != 1:
             raise given.error(f"{key} needs exactly one value", "Alternatives go in `matrix`.")
-        variant[variant_key(key)] = given.items()[0].text()
+        value, key = given.items()[0], variant_key(key)
+        variant[key] = str(value.flag()).lower() if key in switches else value.text()
     return variant
 
 
@@ -82,16 +83,19 @@ def exclusion_reason(exclusions: Sequence[Exclusion], target: Target) -> str | N
     return next((rule.reason for rule in exclusions if rule.match.holds(facts)), None)
 
 
-def read_targets(data: Mapping[str, Node]) -> tuple[Target, ...]:
-    """Expand the matrix into one target per id and provider, excluded ones too."""
-    common = read_variant(data["variant"])
+def read_targets(data: Mapping[str, Node], switches: Collection[str]) -> tuple[Target, ...]:
+    """Expand the matrix into one target per id and provider, excluded ones too.
+
+    `switches` are the variant keys that are either true or false.
+    """
+    common = read_variant(data["variant"], switches)
     exclusions = read_exclusions(data["exclude"].items())
     rules = [
-        (read_match(rule["match"], FACTS), read_variant(rule["variant"]))
+        (read_match(rule["match"], FACTS), read_variant(rule["variant"], switches))
         for rule in (node.fields("match", "variant") for node in data["rules"].items())
     ]
     targets = {}
-    for target, overrides in _expand(data):
+    for target, overrides in _expand(data, switches):
         facts = target.facts
         variant = common | dict(target.variant)
         for match, keys in rules:
@@ -103,14 +107,14 @@ def read_targets(data: Mapping[str, Node]) -> tuple[Target, ...]:
     return tuple(targets.values())
 
 
-def _read_system(name: str, node: Node) -> _System:
+def _read_system(name: str, node: Node, switches: Collection[str]) -> _System:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
         raise node.error(f"{name!r} cannot name a system", "Use letters, digits and _ only.")
     fields = node.fields("platform", optional=("gpu_archs", "variant"))
     return _System(
         fields["platform"].text(r"(?i)linux-(64|aarch64)", "linux-64 or linux-aarch64").lower(),
         _versions(fields["gpu_archs"]),
-        read_variant(fields["variant"]),
+        read_variant(fields["variant"], switches),
     )
 
 
@@ -125,8 +129,12 @@ def _known(node: Node, kind: str, known: Mapping[str, object]) -> tuple[str, ...
     return tuple(name.lower() for name in node.texts())
 
 
-def _expand(data: Mapping[str, Node]) -> Iterator[tuple[Target, dict[str, str]]]:
-    systems = {name: _read_system(name, node) for name, node in data["systems"].names().items()}
+def _expand(
+    data: Mapping[str, Node], switches: Collection[str]
+) -> Iterator[tuple[Target, dict[str, str]]]:
+    systems = {
+        name: _read_system(name, node, switches) for name, node in data["systems"].names().items()
+    }
     links = {
         name: node.fields(optional=("links",))["links"].texts()
         for name, node in data["providers"].names().items()
@@ -142,7 +150,7 @@ def _expand(data: Mapping[str, Node]) -> Iterator[tuple[Target, dict[str, str]]]
         count += math.prod(map(len, axes))
         if count > MAX_TARGETS:
             raise node.error(f"the matrix has over {MAX_TARGETS:,} targets", "List fewer values.")
-        overrides = read_variant(row["variant"])
+        overrides = read_variant(row["variant"], switches)
         for name, cuda, python, torch, provider in itertools.product(*axes):
             system = systems[name]
             gpu_archs = _versions(row["gpu_archs"]) or system.gpu_archs

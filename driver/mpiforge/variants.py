@@ -1,7 +1,8 @@
 """Loads the built-in variant files with a user's own laid over them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from mpiforge import document
@@ -10,7 +11,7 @@ from mpiforge.document import Node
 from mpiforge.errors import InputError
 from mpiforge.host import Machines, read_machines
 from mpiforge.sources import Releases, read_sources
-from mpiforge.targets import Target, read_targets, read_variant
+from mpiforge.targets import Target, read_targets, read_variant, variant_key
 
 # A later file adds to these lists, merges into these mappings, and replaces `channels`.
 _LISTS = ("matrix", "rules", "exclude", "choose")
@@ -27,6 +28,9 @@ class Variants:
     channels: tuple[str, ...]
     # Variant keys that show in build strings, each with its prefix.
     labels: Mapping[str, str]
+    builtin_keys: frozenset[str]
+    # Variant keys that no built-in file has, so only a user's recipe can give them a meaning.
+    new_keys: Mapping[str, Node]
 
 
 def _yaml_files(folder: Path) -> dict[str, Path]:
@@ -37,7 +41,7 @@ def _yaml_files(folder: Path) -> dict[str, Path]:
     }
 
 
-def variant_files(builtin: Path, own: Sequence[Path]) -> list[Path]:
+def _variant_files(builtin: Path, own: Sequence[Path]) -> list[Path]:
     """List the files in order. In a folder, one with a built-in file's name replaces that file."""
     base = _yaml_files(builtin)
     overlays = []
@@ -53,10 +57,29 @@ def variant_files(builtin: Path, own: Sequence[Path]) -> list[Path]:
     return [*base.values(), *overlays]
 
 
-def load_variants(paths: Sequence[Path]) -> Variants:
+def _variant_keys(node: Node) -> Iterator[tuple[str, Node]]:
+    """Yield the keys of every `variant` mapping in a file."""
+    if isinstance(node.value, list):
+        for item in node.value:
+            yield from _variant_keys(item)
+    elif isinstance(node.value, dict):
+        for name, child in node.names().items():
+            if name == "variant":
+                yield from ((variant_key(key), value) for key, value in child.entries().items())
+            else:
+                yield from _variant_keys(child)
+
+
+def load_variants(builtin: Path, own: Sequence[Path] = ()) -> Variants:
+    load = cache(document.load)
+    paths = _variant_files(builtin, own)
+    known = dict(
+        pair for path in _yaml_files(builtin).values() for pair in _variant_keys(load(path))
+    )
+    switches = {"gpu", *(key for key, node in known.items() if node.value in ("true", "false"))}
     data = {name: Node(None, paths[0], 1) for name in _SECTIONS}
     for path in paths:
-        for name, node in document.load(path).fields(optional=_SECTIONS).items():
+        for name, node in load(path).fields(optional=_SECTIONS).items():
             if node.value is None:
                 continue
             if name == "choose":
@@ -72,12 +95,14 @@ def load_variants(paths: Sequence[Path]) -> Variants:
                 "A file with a built-in file's name replaces it. Rename yours to add to it.",
             )
     return Variants(
-        targets=read_targets(data),
+        targets=read_targets(data, switches),
         sources=read_sources(data["sources"]),
         machines=read_machines(data["hardware"], data["choose"]),
         libraries=read_libraries(data["libraries"]),
         channels=tuple(map(_read_channel, data["channels"].items())),
         labels=read_variant(data["labels"]),
+        builtin_keys=frozenset(known),
+        new_keys={k: n for path in paths for k, n in _variant_keys(load(path)) if k not in known},
     )
 
 

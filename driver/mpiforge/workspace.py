@@ -25,7 +25,7 @@ _MAX_FINDINGS = 10
 
 
 def check_can_build(settings: Settings, targets: Sequence[Target]) -> None:
-    path = str(settings.cache.resolve())
+    path = str(settings.cache)
     if not re.fullmatch(r"[A-Za-z0-9_./+-]+", path) or len(path) > _MAX_CACHE_PATH:
         raise InputError(
             f"cannot build under {path}",
@@ -73,7 +73,9 @@ class Workspace:
     def audit(self, step: Step, package: Path) -> None:
         name = f"{step.record.package} {step.record.version}"
         with self.project.progress.step(f"audit {name}"):
-            findings = audit(self.project, package, step.package.target, self._channels()[:1])
+            findings = audit(
+                self.project, package, step.package.target, self._channels()[:1], self.root / "tmp"
+            )
             if not findings:
                 return
             with closing(Log(self.log_path(step))) as log:
@@ -149,6 +151,20 @@ class Workspace:
         return log
 
 
+def _clear_leftovers(root: Path) -> None:
+    mark = root / ".mpiforge"
+    leftovers = [path for path in root.glob("*") if path != mark]
+    if leftovers and not mark.exists():
+        raise InputError(
+            f"{root} holds files that mpiforge did not make, and every build empties it",
+            "Pass --cache with a folder of its own.",
+        )
+    for leftover in leftovers:
+        files.remove_tree(leftover)
+    root.mkdir(exist_ok=True)
+    mark.touch()
+
+
 @contextmanager
 def open_workspace(project: Project) -> Iterator[Workspace]:
     """Take this machine's scratch space and the channel, waiting for other builds to end."""
@@ -156,9 +172,8 @@ def open_workspace(project: Project) -> Iterator[Workspace]:
     def wait() -> None:
         project.progress.note("waiting for another build to finish")
 
-    root = project.settings.cache.resolve() / "work"
+    root = project.settings.cache / "work"
     with files.locked(root.with_suffix(".lock"), wait) as lock, project.channel.lock(wait):
-        for leftover in root.glob("*"):
-            files.remove_tree(leftover)
-        (root / "tmp").mkdir(parents=True)
+        _clear_leftovers(root)
+        (root / "tmp").mkdir()
         yield Workspace(project, root, lock)

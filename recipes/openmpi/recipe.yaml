@@ -71,7 +71,8 @@ tests:
   - script:
       content: bash tests/two_ranks.sh
       env:
-        MACHINE: ${{ "aarch64" if aarch64 else "x86_64" }}
+        # On a Jetson, Open MPI may be CUDA-aware when built and not when run.
+        GPU_TEST: ${{ "gpu" if cuda_ipc else "gpu-if-aware" }}
     requirements:
       build:
         - ${{ compiler("c") }}

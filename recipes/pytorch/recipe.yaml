@@ -42,14 +42,16 @@ requirements:
     # Vendors' wheels link these without saying so. The system's toolkit has the rest of CUDA.
     - if: wheel_libraries
       then:
-        - cuda-version ${{ cuda_version | split(".") | first }}.*
-        - cusparselt
-        - libcudss
         - libgomp
         - libnuma
         - if: blas == "nvpl"
           then: [libnvpl-blas0, libnvpl-lapack0]
           else: libopenblas
+    - if: wheel_libraries and wheel_cuda_libraries
+      then:
+        - cuda-version ${{ cuda_version | split(".") | first }}.*
+        - cusparselt
+        - libcudss
         - if: arm_variant_type != "none"
           then: arm-variant * ${{ arm_variant_type }}
   run_constraints:

@@ -74,7 +74,8 @@ class Forge:
         return self.json("build", name, *options)[0]["build"]
 
     def use_conda_forge(self, **sections):
-        del self.env["RATTLER_CACHE_DIR"]
+        shared = (self.root / "cache/tools").resolve().parent.parent / "rattler/cache"
+        self.env["RATTLER_CACHE_DIR"] = os.environ.get("RATTLER_CACHE_DIR", str(shared))
         self.variants(channels=["conda-forge"], **sections)
 
     def edit(self, name, text="edited"):

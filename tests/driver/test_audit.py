@@ -47,7 +47,7 @@ def check(forge):
         forge.variants(rules=[{"match": {"system": "*"}, "variant": variant}])
         settings = Settings(cache=forge.root / "cache", variants=(forge.root / "mine.yaml",))
         project = Project(settings, Progress())
-        findings = audit(project, package, project.select([target])[0], [])
+        findings = audit(project, package, project.select([target])[0], [], forge.root)
         return [(finding.check, finding.problem) for finding in findings]
 
     return run

@@ -4,10 +4,10 @@ import pytest
 
 from mpiforge import host
 from mpiforge.settings import DATA
-from mpiforge.variants import load_variants, variant_files
+from mpiforge.variants import load_variants
 
-MACHINES = load_variants(variant_files(DATA / "variants", [])).machines
-JP6, JP7 = "jp6-cu129-py312-torch2.13", "jp7-cu130-py312-torch2.13"
+MACHINES = load_variants(DATA / "variants").machines
+JP6, JP7 = "jp6-cu129-py312-torch2.10", "jp7-cu130-py312-torch2.13"
 SPARK = "spark-cu130-py312-torch2.13"
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mpiforge import document
 from mpiforge.errors import InputError
 from mpiforge.settings import DATA
-from mpiforge.variants import load_variants, variant_files
+from mpiforge.variants import load_variants
 
 MINE = """\
 systems:
@@ -25,7 +25,7 @@ matrix:
 
 
 def load(path):
-    return load_variants(variant_files(DATA / "variants", [path]))
+    return load_variants(DATA / "variants", [path])
 
 
 @pytest.mark.parametrize(
@@ -196,3 +196,18 @@ def test_a_recipe_saved_on_windows_builds(forge):
 )
 def test_bad_usage_exits_2_with_one_message(forge, arguments, words):
     assert words in forge.error(*arguments)
+
+
+@pytest.mark.parametrize(("word", "meant"), [("no", "false"), ("Off", "false"), ("YES", "true")])
+def test_a_switch_takes_the_usual_words(tmp_path, word, meant):
+    (tmp_path / "mine.yaml").write_text(f"variant: {{rdma: {word}}}")
+    assert {target.variant["rdma"] for target in load(tmp_path).targets} == {meant}
+
+
+def test_a_variant_key_that_is_misspelt_or_missing_is_named(forge):
+    forge.recipe("app", package={"name": "app", "version": "${{ release }}"})
+    assert "has no variant key 'release'" in forge.error("plan")
+    (forge.root / "mine.yaml").write_text("variant:\n  release: 1\n  rdam: false\n")
+    message = forge.error("plan")
+    assert "mine.yaml:3: unknown key 'rdam'" in message
+    assert "Did you mean rdma?" in message

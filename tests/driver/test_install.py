@@ -55,6 +55,11 @@ def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, reposit
     steps = json.loads(run(site / "bin/mpiforge", "plan", "--json", **outside))
     assert [step["package"] for step in steps] == ["ucx", "openmpi", "pytorch-mpi"]
 
+    forge.recipe("app")
+    tiny = ("--recipes", forge.recipes, "--variants", "mine.yaml")
+    run(site / "bin/mpiforge", "build", *tiny, **outside)
+    assert forge.names() == ["app"]
+
 
 @pytest.mark.parametrize("installer", ["conda", "python3"])
 def test_pixiw_installs_the_pinned_pixi(tmp_path, conda, installer):

@@ -52,11 +52,22 @@ def test_the_container_target_takes_the_systems_toolkit_and_the_users_wheel(step
     assert "No address is pinned" in container["pytorch"].reason
 
 
-def test_the_default_targets_pytorch_exists(steps):
-    (spec,) = link_specs(steps[TARGET]["pytorch-mpi"].package).values()
-    assert any(
-        "_py312_" in entry["build"] for entry in conda.search(spec, ["conda-forge"], "linux-64")
-    )
+@pytest.mark.parametrize(
+    "target",
+    [
+        TARGET,
+        *(f"x86cpu-cu129-py{python}-torch2.10" for python in (310, 311, 312, 313)),
+        "x86cpu-cu129-py311-torch2.13",
+        "x86cpu-cu129-py313-torch2.14",
+        "x86gpu-cu129-py313-torch2.10",
+    ],
+)
+def test_the_pytorch_that_a_target_asks_for_solves(steps, target):
+    package = steps[target]["pytorch-mpi"].package
+    specs = [*link_specs(package).values(), f"python {package.target.python}.*"]
+    solved = conda.solve(specs, ["conda-forge"], "linux-64", conda.pretended(package.target))
+    (pytorch,) = (record for record in solved if record.name.normalized == "pytorch")
+    assert str(pytorch.version) == steps[target]["pytorch-mpi"].record.version
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from mpiforge.channel import Contents
 from mpiforge.plan import Package, in_order, plan
 from mpiforge.recipes import RenderedRecipe
 from mpiforge.settings import DATA
-from mpiforge.variants import load_variants, variant_files
+from mpiforge.variants import load_variants
 
-TARGETS = load_variants(variant_files(DATA / "variants", [])).targets[:2]
+TARGETS = load_variants(DATA / "variants").targets[:2]
 
 
 @st.composite

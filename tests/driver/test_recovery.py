@@ -144,3 +144,27 @@ def test_a_record_from_the_future_or_a_damaged_one_is_left_alone(forge):
         path.write_text(text)
         assert remedy in forge.error("build")
         assert path.read_text() == text
+
+
+def test_pruning_updates_the_index_and_a_cut_package_is_not_reused(forge):
+    forge.recipe("app")
+    (old,) = forge.json("build")
+    forge.edit("app")
+    (new,) = forge.json("build")
+    (forge.channel / "linux-64" / old["file"]).unlink()
+    forge.run("build")
+    assert [entry["build"] for entry in forge.indexed()] == [new["build"]]
+
+    (forge.channel / "linux-64" / new["file"]).write_bytes(b"")
+    assert "has changed since it was built" in forge.error("build", status=1)
+
+
+def test_a_folder_of_the_users_is_never_taken_for_scratch_space(forge):
+    forge.recipe("app")
+    thesis = forge.root / "cache/work/thesis.tex"
+    thesis.parent.mkdir()
+    thesis.write_text("years")
+    assert "Pass --cache" in forge.error("build")
+    assert thesis.read_text() == "years"
+    thesis.unlink()
+    forge.run("build", "--cache", "recipes/../cache")

@@ -160,3 +160,12 @@ def test_a_secret_in_an_address_reaches_no_output_log_or_record(tool, server, cl
     assert "hunter2" not in said + done.stdout + done.stderr + "".join(
         p.read_text() for p in stored
     )
+
+
+@needs_debian
+def test_the_mirrors_password_reaches_no_variant_file_or_message(tool, closed_port):
+    mirror = closed_port.replace("//", "//me:hunter2@")
+    (tool.root / "sources.list").write_text(f"deb {mirror}/debian stable main\n")
+    rendered = tool.run("render", "--sources", "debian", "-o", "-").stdout
+    assert f"{closed_port}/debian/{POOL}" in rendered
+    assert "hunter2" not in rendered + tool.error("fetch", "--sources", "debian", status=1)

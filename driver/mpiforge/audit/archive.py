@@ -39,7 +39,7 @@ def unpack(package: Path, folder: Path, target: Target) -> Unpacked:
         )
     try:
         return _wheel(package, folder, target) if name.endswith(".whl") else _conda(package, folder)
-    except (*_DAMAGE, FileNotFoundError, NotImplementedError) as error:
+    except (*_DAMAGE, FileNotFoundError, RuntimeError) as error:
         raise InputError(
             f"{package} is cut short, or is not the kind of package that its name says",
             str(error).replace(f"{folder}/", ""),

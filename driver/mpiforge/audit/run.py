@@ -25,11 +25,15 @@ class Finding:
         return f"{self.file}: {self.problem}. {self.remedy}"
 
 
-def audit(project: Project, path: Path, target: Target, channels: Sequence[str]) -> list[Finding]:
-    """`channels` hold our own packages, and come before those of the variant files."""
-    project.settings.cache.mkdir(parents=True, exist_ok=True)
-    # Not in /tmp, which is often memory on a board.
-    with tempfile.TemporaryDirectory(prefix="audit-", dir=project.settings.cache) as scratch:
+def audit(
+    project: Project, path: Path, target: Target, channels: Sequence[str], under: Path
+) -> list[Finding]:
+    """Unpack and check a package in a temporary folder `under` another.
+
+    `channels` hold our own packages, and come before those of the variant files.
+    """
+    under.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="audit-", dir=under) as scratch:
         contents, prefix = Path(scratch, "package"), Path(scratch, "requirements")
         contents.mkdir()
         package = unpack(path, contents, target)

@@ -100,7 +100,10 @@ def audit(project: Project, paths: tuple[Path, ...], as_json: bool) -> int:
     findings = []
     for path, target in subjects:
         with project.progress.step(f"audit {path.name} for {target.id}"):
-            found = auditing.audit(project, path, target, project.channel.urls())
+            # Not in /tmp, which is often memory on a board.
+            found = auditing.audit(
+                project, path, target, project.channel.urls(), project.settings.cache
+            )
         for finding in found:
             display.say(f"  {finding}")
         findings += found

@@ -1,6 +1,7 @@
 """The options that all commands share, each with its MPIFORGE_ variable."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -101,6 +102,9 @@ def with_project(command: Command) -> Command:
         for pairs in ("local_sources", "source_versions"):
             given[pairs] = dict(given[pairs])
         settings = Settings(**{name: value for name, value in given.items() if value})
+        if given["cache"]:
+            # Downloaded conda packages are the largest part, so they move too.
+            os.environ.setdefault("RATTLER_CACHE_DIR", str(settings.cache / "rattler"))
         return command(Project(settings, TerminalProgress()), **arguments)
 
     decorated: Command = run

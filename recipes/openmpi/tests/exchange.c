@@ -1,6 +1,8 @@
 /* Two ranks swap a buffer in host or GPU memory, then reduce their ranks. */
 #include <dlfcn.h>
 #include <mpi.h>
+// This one needs mpi.h first.
+#include <mpi-ext.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -23,12 +25,15 @@ static void swap(const void* from, void* to, int peer) {
 #define CUDA(name, parameters, arguments) \
   require(((int(*) parameters)dlsym(driver, name))arguments == 0, name)
 
-static void swap_on_gpu(int peer) {
+static void* working_gpu_driver(void) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  require(driver != NULL, "loading the GPU driver");
+  return driver && ((int (*)(unsigned))dlsym(driver, "cuInit"))(0) == 0 ? driver : NULL;
+}
+
+static void swap_on_gpu(void* driver, int peer) {
+  require(MPIX_Query_cuda_support(), "CUDA support at run time");
   int device;
   void *context, *from, *to;
-  CUDA("cuInit", (unsigned), (0));
   CUDA("cuDeviceGet", (int*, int), (&device, 0));
   CUDA("cuDevicePrimaryCtxRetain", (void**, int), (&context, device));
   CUDA("cuCtxSetCurrent", (void*), (context));
@@ -52,8 +57,11 @@ int main(int argc, char** argv) {
   for (int i = 0; i < COUNT; i++) {
     sent[i] = 2 * i + rank;
   }
-  if (strcmp(argv[1], "gpu") == 0) {
-    swap_on_gpu(peer);
+  const int wants_gpu = strcmp(argv[1], "host") != 0;
+  const int may_try = strcmp(argv[1], "gpu") == 0 || (wants_gpu && MPIX_Query_cuda_support());
+  void* driver = may_try ? working_gpu_driver() : NULL;
+  if (driver) {
+    swap_on_gpu(driver, peer);
   } else {
     swap(sent, received, peer);
   }
@@ -64,5 +72,8 @@ int main(int argc, char** argv) {
   const int term = rank + 1;
   MPI_Allreduce(&term, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
   require(sum == 3, "the all-reduce");
+  if (wants_gpu && rank == 0) {
+    puts(driver ? "mpiforge: tested on a GPU" : "skipped GPU buffers: MPI can use no GPU here");
+  }
   return MPI_Finalize();
 }

@@ -26,11 +26,4 @@ if [[ $seen != "$cores" ]]; then
   exit 1
 fi
 
-if [[ $(uname -m) != "$MACHINE" ]]; then
-  echo "skipped GPU buffers: an emulator has no GPU"
-elif [[ -e /dev/nvidiactl || -e /dev/nvmap || -e /dev/dxg ]]; then
-  "${launch[@]}" -n 2 --mca pml ob1 ./exchange gpu
-  echo "mpiforge: tested on a GPU"
-else
-  echo "skipped GPU buffers: this machine has no GPU"
-fi
+"${launch[@]}" -n 2 --mca pml ob1 ./exchange "$GPU_TEST"

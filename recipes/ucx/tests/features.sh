@@ -29,14 +29,17 @@ devices=$(ucx_info -d 2>&1)
 expect "$devices" 'Transport: posix' "the shared memory transport"
 expect "$devices" 'Transport: tcp' "the TCP transport"
 
-if [[ ! -e /dev/nvidiactl && ! -e /dev/nvmap && ! -e /dev/dxg ]]; then
+if [[ ! -r /dev/nvidiactl && ! -r /dev/nvmap && ! -r /dev/dxg ]]; then
   if grep -E 'UCX +(WARN|ERROR).*(cuda|CUDA|nvml)' <<<"$devices"; then
     echo "error: ucx complains about CUDA on a machine without a GPU"
     exit 1
   fi
-  echo "skipped the CUDA transport: this machine has no GPU"
+  echo "skipped the CUDA transport: this user sees no GPU"
 elif [[ $GPU == false || $(uname -m) != "$MACHINE" ]]; then
   echo "skipped the CUDA transport: this package is not for this machine's GPU"
+elif grep -E '(libcuda|libnvidia-ml)\.so.*not found' <(ldd "$PREFIX/lib/ucx/libuct_cuda.so"); then
+  # JetPack 5 has no NVML.
+  echo "skipped the CUDA transport: this machine's driver lacks that library"
 else
   expect "$devices" 'Transport: cuda_copy' "the CUDA transport on this GPU"
   echo "mpiforge: tested on a GPU"
