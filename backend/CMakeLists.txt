@@ -22,6 +22,7 @@ set(with_tensors
   csrc/group/agreement.cpp
   csrc/group/checks.cpp
   csrc/group/collective_queue.cpp
+  csrc/group/lazy_views.cpp
   csrc/group/moving_collectives.cpp
   csrc/group/process_group.cpp
   csrc/group/reducing_collectives.cpp

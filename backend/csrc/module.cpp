@@ -6,6 +6,7 @@
 #include <numeric>
 #include <string_view>
 
+#include "group/lazy_views.hpp"
 #include "group/process_group.hpp"
 #include "store/store.hpp"
 
@@ -56,6 +57,8 @@ c10::intrusive_ptr<ProcessGroup> make_group(std::vector<int> ranks, Duration tim
 PYBIND11_MODULE(_C, module) {
   using namespace pytorch_mpi;
   using py::arg;
+
+  pass_lazy_views_through();
 
   py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup");
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),

@@ -38,9 +38,12 @@ def run(test, name):
     from torch.testing._internal.common_distributed import TEST_SKIPS
     from torch.testing._internal.common_utils import set_rng_seed
 
+    body = getattr(test, name)
+    if getattr(body, "__unittest_skip__", False):
+        return f"skipped: {body.__unittest_skip_why__}"
     set_rng_seed(1234)
     try:
-        getattr(test, name)()
+        body()
     except unittest.SkipTest as skip:
         return f"skipped: {skip}"
     except SystemExit as stop:
@@ -56,6 +59,7 @@ def main():
         (FOLDER / name).mkdir(exist_ok=True)
     suite, verdicts = load_suite(), {}
     for name in sys.argv[2:] or unittest.TestLoader().getTestCaseNames(suite):
+        sys.excepthook = sys.__excepthook__  # Each start adds a prefix to tracebacks.
         dist.init_process_group("mpi", timeout=timedelta(seconds=120))
         if suite.rank == 0:
             print(name, flush=True)

@@ -145,6 +145,24 @@ def test_timeout_names_the_collective_and_the_missing_rank():
     assert sum_of_ranks() == 111
 
 
+@pytest.mark.parametrize("timeout", [timedelta(0), timedelta(days=400_000)], ids=str)
+def test_timeouts_that_mean_never(timeout):
+    group = dist.new_group(timeout=timeout)
+    time.sleep(0.1 * dist.get_rank())
+    assert dist.barrier(group, async_op=True).wait(timeout)
+
+
+def test_timeout_can_be_changed():
+    group = dist.new_group()
+    if not hasattr(group, "set_timeout"):
+        pytest.skip("this PyTorch cannot change a group's time-out")
+    group.set_timeout(SHORT)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"timed out after 0\.5 s"):
+            dist.barrier(group)
+    dist.barrier()
+
+
 def test_receive_times_out_and_takes_no_later_message():
     group, tensor = impatient_group(), torch.zeros(1)
     if dist.get_rank() == 0:

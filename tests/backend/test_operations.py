@@ -108,14 +108,24 @@ def test_expanded_input():
     assert output.tolist() == [1] * 4 + [2] * 4 + [3] * 4
 
 
-def test_conjugated_and_negated_inputs():
-    value = torch.tensor([1 + 2j, 3 + 4j]) * (dist.get_rank() + 1)
-    output = torch.empty(6)
-    all_gather_single(output, value.conj().imag)
-    assert output.tolist() == [-2, -4, -4, -8, -6, -12]
-    output = torch.empty(2, dtype=torch.complex64)
-    reduce_scatter_single(output, value.repeat(3).conj())
-    assert output.tolist() == [6 - 12j, 18 - 24j]
+def complex_pair():
+    return torch.tensor([1 + 2j, 3 + 4j]) * (dist.get_rank() + 1)
+
+
+@pytest.mark.parametrize("backend", ["mpi", "gloo"])
+def test_negated_input_on_our_backend_and_beside_it(backend):
+    outputs = list(torch.empty(3, 2))
+    dist.all_gather(outputs, complex_pair().conj().imag, dist.new_group(backend=backend))
+    assert torch.cat(outputs).tolist() == [-2, -4, -4, -8, -6, -12]
+
+
+def test_conjugated_and_negated_outputs():
+    pair = complex_pair()
+    dist.all_reduce(pair.conj().imag, ReduceOp.MAX)
+    assert torch.equal(pair, torch.complex(complex_pair().real, torch.tensor([2.0, 4.0])))
+    conjugate = complex_pair().conj()
+    dist.group.WORLD.allreduce([conjugate]).wait()
+    assert conjugate.resolve_conj().tolist() == [6 - 12j, 18 - 24j]
 
 
 @pytest.mark.parametrize("async_op", [False, True])

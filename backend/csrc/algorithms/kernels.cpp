@@ -45,6 +45,17 @@ PYTORCH_MPI_VECTORIZED void combine(T* result, const T* left, const T* right, si
   for (size_t i = 0; i < count; ++i) result[i] = Combine()(left[i], right[i]);
 }
 
+// Returns whether all quotients are finite.
+template <typename T>
+PYTORCH_MPI_VECTORIZED bool divide_all(T* values, T divisor, size_t count) {
+  int all_finite = 1;
+  for (size_t i = 0; i < count; ++i) {
+    values[i] /= divisor;
+    all_finite &= std::abs(values[i]) <= std::numeric_limits<T>::max();
+  }
+  return all_finite;
+}
+
 // The same stretch of elements in every source.
 template <typename Format>
 struct Block {
@@ -86,16 +97,10 @@ struct Average {
   static void apply(const Block<Format>& block, Wide* result) {
     alignas(64) Wide sums[kBlock];
     block.template fold<std::plus<Wide>>(sums);
-    const Wide divisor = block.source_count;
-    int all_finite = 1;
-    for (size_t i = 0; i < block.count; ++i) {
-      sums[i] /= divisor;
-      if constexpr (std::is_floating_point_v<Wide>) {
-        all_finite &= std::abs(sums[i]) <= std::numeric_limits<Wide>::max();
-      }
-    }
     if constexpr (std::is_floating_point_v<Wide>) {
-      if (!all_finite) redo_overflows(block, sums);
+      if (!divide_all<Wide>(sums, block.source_count, block.count)) redo_overflows(block, sums);
+    } else {
+      for (size_t i = 0; i < block.count; ++i) sums[i] /= block.source_count;
     }
     std::copy_n(sums, block.count, result);
   }

@@ -149,7 +149,7 @@ void start(Duration timeout) {
   // MPI_Init cannot be interrupted, so a rank that gives up on it has to exit.
   std::promise<void> returned;
   std::thread([timeout, returned = returned.get_future()] {
-    if (returned.wait_for(timeout) == std::future_status::ready) return;
+    if (returned.wait_for(bounded(timeout)) == std::future_status::ready) return;
     end_job(1, "timed out after " + in_seconds(timeout) +
                    " waiting for every rank to call init_process_group");
   }).detach();

@@ -13,6 +13,12 @@ namespace pytorch_mpi {
 using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::milliseconds;
 
+// Zero means "never" to PyTorch. So does a time-out that would overflow the clock's nanoseconds.
+inline Duration bounded(Duration timeout) {
+  constexpr Duration kNever = std::chrono::hours(24 * 365 * 50);
+  return timeout > Duration::zero() ? std::min(timeout, kNever) : kNever;
+}
+
 inline std::string in_seconds(Duration duration) {
   std::ostringstream text;
   text << std::chrono::duration<double>(duration).count() << " s";
@@ -38,7 +44,7 @@ class Backoff {
   }
 
   bool exceeded(Duration timeout) const {
-    return std::chrono::duration_cast<Duration>(waited_) >= timeout;
+    return std::chrono::duration_cast<Duration>(waited_) >= bounded(timeout);
   }
 
   void reset() { *this = Backoff(); }

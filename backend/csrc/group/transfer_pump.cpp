@@ -152,7 +152,7 @@ void TransferPump::drive(Handle& handle, std::optional<Duration> limit) {
       return std::chrono::duration_cast<Duration>(now - start);
     };
     if (limit && since(started) >= *limit) handle.throw_unfinished(*limit);
-    if (!limit && since(last_moved) >= handle.timeout) {
+    if (!limit && since(last_moved) >= bounded(handle.timeout)) {
       give_up(handle, "timed out after " + in_seconds(handle.timeout) +
                           ". Check that the peer makes the matching call, or raise timeout=.");
     } else if (!anything_moved && peer_has_exited(transfer.peer) && grace.is_over()) {
@@ -176,9 +176,12 @@ void TransferPump::give_up(Handle& handle, const std::string& reason) {
 
 bool TransferPump::peer_has_exited(int peer) const {
   const auto pass = runtime::require_mpi();
-  if (peer != Transfer::kAnySource) return runtime::has_exited(communicator_->world_rank(peer));
+  const auto has_exited = [&](int rank) {
+    return runtime::has_exited(communicator_->world_rank(rank));
+  };
+  if (peer != Transfer::kAnySource) return has_exited(peer);
   for (int other = 0; other < communicator_->size(); ++other) {
-    if (other != communicator_->rank() && !peer_has_exited(other)) return false;
+    if (other != communicator_->rank() && !has_exited(other)) return false;
   }
   return communicator_->size() > 1;
 }

@@ -1,6 +1,7 @@
 #include "group/work.hpp"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 namespace pytorch_mpi {
 namespace {
@@ -60,8 +61,8 @@ Work::Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs)
       outputs_(std::move(outputs)) {}
 
 bool Work::wait(Duration timeout) {
-  if (!settled_) await(timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
-  runtime::park_if_interpreter_is_gone();
+  const auto before_returning = c10::make_scope_exit(runtime::park_if_interpreter_is_gone);
+  if (!settled_) await(timeout > kNoTimeout ? std::optional(bounded(timeout)) : std::nullopt);
   // After wait(), the future has its value too, even if another thread is about to give it.
   if (const auto future = complete_future()) {
     for (Backoff backoff; !future->completed();) backoff.pause();

@@ -19,7 +19,7 @@ using Keys = std::vector<std::string>;
 class LazyStore final : public compat::ForwardingStore {
  public:
   LazyStore(StoreAddress address, Duration timeout)
-      : ForwardingStore(timeout), address_(std::move(address)) {}
+      : ForwardingStore(bounded(timeout)), address_(std::move(address)) {}
 
   c10::intrusive_ptr<c10d::Store> clone() PYTORCH_MPI_OVERRIDE_IF_PRESENT {
     return open_store(address_, timeout_);
