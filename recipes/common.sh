@@ -25,10 +25,10 @@ find_cuda() {
   mkdir -p "$cuda_stubs"
 }
 
-# stub_for LIBRARY HEADER PREFIX: puts a library of the GPU driver in $cuda_stubs, to link against.
+# stub_for LIBRARY HEADER STEM: puts a library of the GPU driver in $cuda_stubs, to link against.
 # Some toolkits come without stubs. Then one is made from the header. Neither kind is shipped.
 stub_for() {
-  local library=$1 header=$cuda/include/$2 prefix=$3 folder
+  local library=$1 header=$cuda/include/$2 stem=$3 folder
   if [[ ! -f $header ]]; then
     echo "error: the CUDA toolkit lacks $header. Install its development packages."
     exit 1
@@ -41,7 +41,7 @@ stub_for() {
   done
   if [[ ! -f $cuda_stubs/$library ]]; then
     # Macros rename many functions, and both names are linked.
-    "$CC" -E -P "$header" | cat - "$header" | grep -oE "\b${prefix}[A-Z]\w*" | sort -u |
+    "$CC" -E -P "$header" | cat - "$header" | grep -oE "\b${stem}[A-Z]\w*" | sort -u |
       sed 's/.*/void &(void) {}/' |
       "$CC" -x c - -shared -fPIC -Wl,-soname,"$library.1" -o "$cuda_stubs/$library"
   fi

@@ -50,7 +50,7 @@ for flag in --disable-numa --without-{efa,gaudi,gda,mad,ze}; do
 done
 
 if [[ $RDMA == true ]]; then
-  flags+=(--with-{verbs,rdmacm}="$PREFIX" --with-{rc,ud,dc,dm,devx,ib-hw-tm})
+  flags+=(--with-verbs="$PREFIX" --with-rdmacm="$PREFIX" --with-{rc,ud,dc,dm,devx,ib-hw-tm})
   add_if_known --with-mlx5
   add_if_known --with-mlx5-dv
 else
