@@ -30,6 +30,9 @@ bool is_blocking(const Options& options) {
 // Later versions renamed this type, and kept the old name as an alias.
 using PreMultiplier = c10d::NCCLPreMulSumSupplement;
 
+// Only the libuv store has queues. Before those, it could not take a socket that already listens.
+constexpr bool kStorePrefersLibuv = PYTORCH_MPI_HAS_STORE_QUEUES;
+
 // Forwards the parts of a store's interface that only some versions have.
 class ForwardingStore : public c10d::Store {
  public:

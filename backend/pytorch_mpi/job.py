@@ -11,7 +11,7 @@ import torch.distributed as dist
 from pytorch_mpi import extension, launcher, settings
 
 # After an uncaught exception, exit handlers and other threads get this long.
-_TIME_TO_EXIT = timedelta(seconds=2)
+_TIME_TO_EXIT = timedelta(seconds=1)
 
 
 class Job:

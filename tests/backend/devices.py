@@ -26,6 +26,13 @@ class Simulated:
         torch._register_device_module("sim", module)
         self.controls = torch.ops.simulated
 
+        # Older PyTorch leaves it to the device to let collectives past autograd.
+        if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):
+            self._library = torch.library.Library("c10d", "IMPL", "AutogradPrivateUse1")
+            for name in torch._C._dispatch_get_all_op_names():
+                if name.startswith("c10d::"):
+                    self._library.impl(name, torch.library.fallthrough_kernel)
+
     def stall(self, seconds):
         self.controls.stall(seconds)
 

@@ -214,3 +214,20 @@ def test_log_tells_the_path_and_the_host_may_not_touch_the_device(tmp_path, simu
     assert on_device.endswith(words)
     assert on_host == "pytorch-mpi rank 0: broadcast on cpu: host memory"
     assert outcome.status == -signal.SIGSEGV
+
+
+def test_a_message_from_a_rank_that_has_exited_waits_for_a_busy_device(tmp_path, simulator):
+    source = f"""
+        import devices
+        device = devices.Simulated({simulator!r})
+        dist.init_process_group("mpi")
+        if dist.get_rank() == 0:
+            dist.send(torch.ones(1), 1)
+            sys.exit()
+        tensor = torch.zeros(1).to(device.name)
+        device.stall(3)
+        dist.recv(tensor, 0)
+        say(tensor.cpu().item())
+    """
+    outcome = jobs.run_script(tmp_path, source, ranks=2, PYTHONPATH=jobs.HERE)
+    assert outcome.succeeded().lines == ["1.0"]

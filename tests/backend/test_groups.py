@@ -50,7 +50,8 @@ def test_local_synchronization_needs_only_the_members():
     if dist.get_rank() != 0:
         group = dist.new_group([1, 2], use_local_synchronization=True)
         assert (dist.get_backend(group), sum_of_ranks(group)) == ("mpi", 110)
-        dist.destroy_process_group(group)
+    assert sum_of_ranks(dist.new_group()) == 111
+    restart("mpi")  # PyTorch 2.14 now names groups differently on rank 0, which would hang Gloo.
 
 
 def test_gloo_group_beside_mpi_needs_no_master_addr():

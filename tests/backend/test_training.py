@@ -75,9 +75,13 @@ def mesh(*shape, names=None):
 def sharded(dtype, device_mesh):
     from torch.distributed.fsdp import fully_shard
 
+    if torch.__version__ < "2.8":  # There FSDP2 needs events, which only a GPU's streams have.
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
+
     model = Model(dtype)
     for module in (model.up, model.down, model):
-        fully_shard(module, mesh=device_mesh)
+        # On a CPU, PyTorch 2.6 mistakes its own second gathering for a change to the weights.
+        fully_shard(module, mesh=device_mesh, reshard_after_forward=torch.__version__ >= "2.7")
     return model
 
 

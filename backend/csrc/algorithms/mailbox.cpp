@@ -152,6 +152,7 @@ void Mailbox::handle(Envelope envelope, Transfers& ended) {
                                     [&](const Stream& other) { return other.id == header.id; });
     if (offer == offers_.end()) throw CommunicationError("a peer answered an unknown offer.");
     if (header.kind == Kind::kAccept) {
+      offer->transfer->is_matched = true;
       streams_.splice(streams_.end(), offers_, offer);
     } else {
       offer->transfer->error = too_large(offer->bytes);
@@ -174,6 +175,7 @@ void Mailbox::handle(Envelope envelope, Transfers& ended) {
 void Mailbox::serve_matches(Transfers& ended) {
   for (auto match = matches_.begin(); match != matches_.end();) {
     Transfer& transfer = *match->transfer;
+    transfer.is_matched = true;
     if (!transfer.is_ready()) {
       ++match;
       continue;

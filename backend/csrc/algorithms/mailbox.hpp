@@ -35,6 +35,7 @@ class Transfer {
   std::atomic<int> peer;  // The sender replaces kAnySource.
   const int tag;
   const size_t bytes;
+  std::atomic<bool> is_matched{false};  // The peer has made its call, so this will finish.
   std::atomic<size_t> pieces_moved{0};
   std::exception_ptr error;
 };

@@ -64,7 +64,7 @@ class GracePeriod {
  public:
   bool is_over() {
     if (polls_++ == 0) started_ = Clock::now();
-    return polls_ > 100 && Clock::now() - started_ > std::chrono::seconds(1);
+    return polls_ > 100 && Clock::now() - started_ > Duration(500);
   }
 
  private:

@@ -146,7 +146,6 @@ void TransferPump::drive(Handle& handle, std::optional<Duration> limit) {
     const auto now = Clock::now();
     if (std::exchange(pieces_moved, transfer.pieces_moved) != transfer.pieces_moved) {
       last_moved = now;
-      grace = GracePeriod();
     }
     const auto since = [&](Clock::time_point start) {
       return std::chrono::duration_cast<Duration>(now - start);
@@ -155,7 +154,8 @@ void TransferPump::drive(Handle& handle, std::optional<Duration> limit) {
     if (!limit && since(last_moved) >= bounded(handle.timeout)) {
       give_up(handle, "timed out after " + in_seconds(handle.timeout) +
                           ". Check that the peer makes the matching call, or raise timeout=.");
-    } else if (!anything_moved && peer_has_exited(transfer.peer) && grace.is_over()) {
+    } else if (!anything_moved && !transfer.is_matched && peer_has_exited(transfer.peer) &&
+               grace.is_over()) {
       give_up(handle, "the peer exited without making the matching call.");
     }
   }

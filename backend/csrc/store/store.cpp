@@ -75,6 +75,7 @@ c10::intrusive_ptr<c10d::Store> start_server(network::Listener listener) {
   options.isServer = true;
   options.waitWorkers = false;
   options.masterListenFd = listener.socket;
+  options.useLibUV = compat::kStorePrefersLibuv;
   try {
     return c10::make_intrusive<c10d::TCPStore>(network::kLoopback, options);
   } catch (const c10::Error&) {
