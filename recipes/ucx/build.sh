@@ -13,12 +13,6 @@ if [[ ! -x configure ]]; then
   ./autogen.sh
 fi
 
-# Old releases use uint32_t here without its header, which GCC 13 refuses.
-header=test/apps/sockaddr/sa_util.h
-if [[ -f $header ]] && ! grep -q stdint "$header"; then
-  sed -i '1i #include <cstdint>' "$header"
-fi
-
 # UCX compiles with -g -Werror, which each new compiler breaks.
 export CFLAGS="$CFLAGS -g0 -Wno-error"
 export CXXFLAGS="$CXXFLAGS -g0 -Wno-error"
@@ -58,6 +52,8 @@ else
 fi
 
 configure "${flags[@]}"
+# No flag skips UCX's own test programs, which newer compilers and toolkits break.
+echo 'all install:' >test/apps/Makefile
 
 use_ccache
 make -j"$CPU_COUNT" CC="ccache $CC" CXX="ccache $CXX"
