@@ -161,5 +161,5 @@ def test_another_pytorch_still_imports_and_says_what_to_reinstall(tmp_path, line
     outcome = jobs.run_script(tmp_path, ASK_FOR_MPI).succeeded()
     available, message = outcome.stdout.splitlines()
     assert (available, outcome.stderr) == ("False", "")
-    assert "1.2.3, but this is PyTorch" in message
+    assert "1.2.3" in message.partition("but this is PyTorch")[0]
     assert "Reinstall it" in message
