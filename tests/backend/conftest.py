@@ -46,7 +46,8 @@ def simulator():
         ["-GNinja", "-S", source, "-B", build, f"-DPython_EXECUTABLE={sys.executable}"],
         ["--build", build],
     ):
-        subprocess.run(["cmake", *arguments], check=True)
+        # A sanitizer that is preloaded for the ranks would slow the compiler too.
+        subprocess.run(["cmake", *arguments], check=True, env=os.environ | {"LD_PRELOAD": ""})
     return os.fspath(build / "libsimulated_device.so")
 
 
