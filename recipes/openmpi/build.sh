@@ -9,6 +9,9 @@ stub_for libcuda.so cuda.h cu
 hwloc=$PREFIX
 [[ $BUNDLED_HWLOC == false ]] || hwloc=internal
 
+# Open MPI refuses to start without HOME, as in a service, though it only seeks settings there.
+sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' opal/util/opal_environ.c
+
 flags=(
   --disable-static --disable-dependency-tracking --disable-sphinx
   # Without the second flag configure can succeed and drop CUDA.
