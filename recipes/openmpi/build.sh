@@ -9,8 +9,9 @@ stub_for libcuda.so cuda.h cu
 hwloc=$PREFIX
 [[ $BUNDLED_HWLOC == false ]] || hwloc=internal
 
-# Open MPI refuses to start without HOME, as in a service, though it only seeks settings there.
-sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' opal/util/opal_environ.c
+# Without HOME, as in a service, Open MPI stops and PMIx crashes. They only seek settings there.
+sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' \
+  opal/util/opal_environ.c 3rd-party/openpmix/src/util/pmix_environ.c
 
 flags=(
   --disable-static --disable-dependency-tracking --disable-sphinx
