@@ -4,12 +4,11 @@
 `update_targets.py --check` fails if the table is out of date.
 """
 
-import os
 import re
 import sys
 from pathlib import Path
 
-from mpiforge import reports
+from mpiforge.channel import Channel
 from mpiforge.progress import Progress
 from mpiforge.project import Project
 from mpiforge.records import LEVELS
@@ -38,10 +37,11 @@ def main(arguments: list[str]) -> int:
     text = PAGE.read_text()
     levels = dict(re.findall(r"(?m)^\| `(\S+)` \|.* \| (\S+) \|$", text))
     for channel in (argument for argument in arguments if argument != "--check"):
-        settings = Settings(channel=Path(channel), sources=os.environ.get("MPIFORGE_SOURCES"))
-        for found in reports.describe_targets(Project(settings, Progress()), ["*"]):
-            name, reached = str(found["id"]), str(found["level"])
-            levels[name] = max(reached, levels.get(name, LEVELS[0]), key=LEVELS.index)
+        for record in Channel(Path(channel)).contents().records:
+            # It is built last, so its tests are those of the whole stack.
+            if record.package == "pytorch-mpi":
+                known = levels.get(record.target, LEVELS[0])
+                levels[record.target] = max(record.level, known, key=LEVELS.index)
     targets = Project(Settings(), Progress()).select(["*"])
     table = "".join(row(target, levels.get(target.id, LEVELS[0])) for target in targets)
     updated = text.partition(HEADER)[0] + HEADER + table

@@ -123,7 +123,8 @@ def test_a_rank_that_finishes_first_completes_its_part(tmp_path):
         if dist.get_rank() == 0:
             dist.all_reduce(total, async_op=True).get_future().then(lambda future: None)
             dist.isend(big + 1, 1)
-            threading.Thread(target=dist.recv, args=[torch.ones(1)], daemon=True).start()
+            # Posted here: Python aborts if a daemon thread leaves any torch call while it exits.
+            threading.Thread(target=dist.irecv(torch.ones(1)).wait, daemon=True).start()
             sys.exit()
         time.sleep(2)
         dist.all_reduce(total)
