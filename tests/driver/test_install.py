@@ -1,7 +1,6 @@
-"""The driver outside a checkout, and pixiw."""
+"""The driver outside a checkout."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +19,7 @@ def run(*command, **options):
 def repository(tmp_path_factory):
     """A git repository of the working tree."""
     copy = tmp_path_factory.mktemp("install") / "repository"
-    unwanted = shutil.ignore_patterns(".git", ".pixi", "build", "channel")
+    unwanted = shutil.ignore_patterns(".git", ".pixi", "build", "channel", "env")
     shutil.copytree(REPOSITORY, copy, ignore=unwanted, symlinks=True)
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
@@ -59,21 +58,3 @@ def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, reposit
     tiny = ("--recipes", forge.recipes, "--variants", "mine.yaml")
     run(site / "bin/mpiforge", "build", *tiny, **outside)
     assert forge.names() == ["app"]
-
-
-@pytest.mark.parametrize("installer", ["conda", "python3"])
-def test_pixiw_installs_the_pinned_pixi(tmp_path, conda, installer):
-    programs = tmp_path / "bin"
-    programs.mkdir()
-    for name in ("bash", "flock", "mkdir", "rm", "sed", "tail", "touch", "uname"):
-        (programs / name).symlink_to(shutil.which(name))
-    env = os.environ | {"PATH": str(programs), "MPIFORGE_CACHE": str(tmp_path / "cache")}
-
-    helpless = subprocess.run([REPOSITORY / "pixiw"], env=env, capture_output=True, text=True)
-    assert helpless.returncode == 1
-    assert "micromamba, mamba, conda, or python3" in helpless.stderr
-
-    (programs / installer).symlink_to(conda if installer == "conda" else sys.executable)
-    assert run(REPOSITORY / "pixiw", "--version", env=env) == "pixi 0.69.0\n"
-    (programs / installer).unlink()
-    assert run(REPOSITORY / "pixiw", "--version", env=env) == "pixi 0.69.0\n"
