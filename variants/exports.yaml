@@ -33,9 +33,9 @@ images:
   - match: {system: [jp7, spark]}
     base: nvcr.io/nvidia/cuda:13.0.0-base-ubuntu24.04
   # conda brings CUDA's libraries, and NVIDIA's container runtime brings the driver.
-  - match: {system: x86gpu}
+  - match: {system: [x86gpu, armgpu]}
     environment: {NVIDIA_VISIBLE_DEVICES: all, NVIDIA_DRIVER_CAPABILITIES: "compute,utility"}
-  - match: {system: [x86*, armcpu]}
+  - match: {system: [x86*, arm*]}
     base: debian:12-slim
   - match: {system: "*"}
     environment: {OMPI_ALLOW_RUN_AS_ROOT: 1, OMPI_ALLOW_RUN_AS_ROOT_CONFIRM: 1}

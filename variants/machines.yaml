@@ -15,7 +15,14 @@ hardware:
   # L4T release: JetPack release.
   jetpacks:
     32.7.1: 4.6.1
+    35.1.0: 5.0.2
+    35.2.1: 5.1
+    35.3.1: 5.1.1
     35.4.1: 5.1.2
+    35.5.0: 5.1.3
+    35.6.0: 5.1.4
+    35.6.2: 5.1.5
+    36.2.0: 6.0
     36.3.0: 6.0
     36.4.0: 6.1
     36.4.3: 6.2
@@ -24,6 +31,7 @@ hardware:
     36.5.0: 6.2.2
     36.5.2: 6.2.3
     38.2.0: 7.0
+    38.2.1: 7.0
     38.4.0: 7.1
     39.2.0: 7.2
     39.2.1: 7.2.1
@@ -59,13 +67,22 @@ choose:
       This L4T series is not known. If it runs the programs of JetPack 7,
       pass --target jp7-cu130-py312-torch2.13.
   - match: {family: jetson}
-    reason: >-
+    reason: &unknown_jetpack >-
       This is a Jetson, but its files do not tell its JetPack release. Pass
       --target jp6-cu129-py312-torch2.10 on JetPack 6, or --target jp7-cu130-py312-torch2.13 on 7.
+  # A container can hide the files that name a board. Its GPU and its driver still tell.
+  - match: {machine: aarch64, gpu_arch: 12.1}
+    target: spark-cu130-py312-torch2.13
+    reason: An Arm machine with a GB10's GPU.
+  - match: {machine: aarch64, gpu_arch: [7.2, 8.7, 11.0]}
+    reason: *unknown_jetpack
+  - match: {machine: aarch64, gpu_driver: "540.*"}
+    reason: *unknown_jetpack
+  - match: {machine: aarch64, gpu_driver: "<525"}
+    reason: CUDA 12 needs NVIDIA driver 525 or later. Upgrade it, or take an armcpu target.
   - match: {machine: aarch64, gpu: true}
-    reason: >-
-      This Arm machine has an NVIDIA GPU that is not known. Pass --target spark-cu130-py312-torch2.13
-      if it runs CUDA 13, or --target armcpu-cu129-py312-torch2.13 to do without the GPU.
+    target: armgpu-cu129-py312-torch2.13
+    reason: An Arm machine with an NVIDIA driver that is neither a Jetson nor a GB10.
   - match: {machine: aarch64, container: true, cuda_toolkit: "*"}
     reason: >-
       This container has CUDA and hides its board. Start it with --runtime nvidia,

@@ -52,6 +52,10 @@ systems:
   armcpu:
     platform: linux-aarch64
     variant: {cuda_target: sbsa-linux, arm_variant_type: sbsa, blas: openblas}
+  armgpu:
+    platform: linux-aarch64
+    gpu_archs: [7.5, 8.0, 8.6, 9.0, 10.0, 12.0]
+    variant: {cuda_target: sbsa-linux, arm_variant_type: sbsa, blas: openblas, driver_ptx: 8.0, nccl: true}
   jp5:
     platform: linux-aarch64
     gpu_archs: [7.2, 8.7]
@@ -106,6 +110,7 @@ matrix:
   - {system: x86cpu, cuda: 12.9, python: 3.13, torch: 2.14}
   - {system: x86gpu, cuda: [12.9, 13.0], python: *pythons, torch: [2.10, 2.13]}
   - {system: armcpu, cuda: 12.9, python: *pythons, torch: [2.10, 2.13]}
+  - {system: armgpu, cuda: [12.9, 13.0], python: *pythons, torch: 2.13}
   - {system: [jp5, jp6], cuda: 12.9, python: *pythons, torch: [2.10, 2.13]}
   - {system: [jp7, spark], cuda: 13.0, python: *pythons, torch: 2.13}
   - {system: spark, cuda: 13.0, python: *pythons, torch: 2.10}
@@ -147,7 +152,8 @@ rules:
   - {match: {system: armcpu}, variant: {pytorch_build: cpu_generic_*}}
   - {match: {system: x86gpu, cuda: 12.9}, variant: {pytorch_build: cuda129_mkl_*}}
   - {match: {system: x86gpu, cuda: 13.0}, variant: {pytorch_build: cuda130_mkl_*, driver_ptx: 9.0}}
-  - {match: {system: [jp5, jp6], cuda: 12.9}, variant: {pytorch_build: cuda129_generic_*}}
+  - {match: {system: [jp5, jp6, armgpu], cuda: 12.9}, variant: {pytorch_build: cuda129_generic_*}}
+  - {match: {system: armgpu, cuda: 13.0}, variant: {pytorch_build: cuda130_generic_*, driver_ptx: 9.0}}
   - {match: {system: [jp7, spark], cuda: 13.0}, variant: {pytorch_build: cuda130_generic_*}}
 
   - {match: {provider: [source, wheel]}, variant: {pytorch_build: "*"}}

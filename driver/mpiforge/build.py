@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from itertools import pairwise
 from pathlib import Path
 
 from mpiforge import files, instructions, mirror, reports, toolkit
@@ -43,6 +44,7 @@ def build(project: Project, wanted: Sequence[str], targets: Sequence[Target] = (
             _report_reuse(project, step)
         return steps
     with open_workspace(project) as workspace:
+        steps = _plan_without_damaged(project, targets, wanted)
         project.channel.repair(target.platform for target in targets)
         # What can fail quickly comes before any compile.
         for step in steps:
@@ -51,14 +53,16 @@ def build(project: Project, wanted: Sequence[str], targets: Sequence[Target] = (
         project.prepare(targets, wanted, every=False)
         project.plan(targets, wanted, solve=True)
         steps = project.prepare(targets, wanted, every=False)
-        for step in steps:
-            if step.action == "build":
-                workspace.stage(step)
+        to_build = [step for step in steps if step.action == "build"]
+        for step in to_build:
+            workspace.stage(step)
+        upcoming = {a.record.stem: b for a, b in pairwise(to_build) if not a.record.selector}
         finished = {record.stem: record for record in project.channel.contents().records}
         for step in steps:
             if step.action == "build":
                 needs = [finished[record.stem] for record in step.needs]
-                finished[step.record.stem] = _build_one(workspace, step, needs)
+                stem = step.record.stem
+                finished[stem] = _build_one(workspace, step, needs, upcoming.get(stem))
             else:
                 if not _is_here(project, step):
                     project.reusable.bring(step.record, project.channel, workspace.root)
@@ -66,6 +70,23 @@ def build(project: Project, wanted: Sequence[str], targets: Sequence[Target] = (
                 _report_reuse(project, step)
             mirror.update(project)
     return [replace(step, record=finished[step.record.stem]) for step in steps]
+
+
+def _plan_without_damaged(
+    project: Project, targets: Sequence[Target], wanted: Sequence[str]
+) -> list[Step]:
+    """Delete damaged packages. Their records stay, so that no name gets other content."""
+    while True:
+        steps = project.plan(targets, wanted)
+        if not (damaged := _damaged(project, steps)):
+            return steps
+        for path in damaged:
+            project.progress.warn(f"{path} is damaged, so it is removed from the channel")
+            path.unlink()
+
+
+def _damaged(project: Project, steps: Sequence[Step]) -> list[Path]:
+    return project.channel.damaged(step.record for step in steps if _is_here(project, step))
 
 
 def _is_here(project: Project, step: Step) -> bool:
@@ -77,6 +98,7 @@ def _is_up_to_date(project: Project, steps: Sequence[Step]) -> bool:
         all(_is_here(project, step) for step in steps)
         and project.channel.is_indexed()
         and not mirror.missing(project)
+        and not _damaged(project, steps)
     )
 
 
@@ -92,10 +114,12 @@ def _report_reuse(project: Project, step: Step) -> None:
             )
 
 
-def _build_one(workspace: Workspace, step: Step, needs: Sequence[Record]) -> Record:
+def _build_one(
+    workspace: Workspace, step: Step, needs: Sequence[Record], upcoming: Step | None
+) -> Record:
     project = workspace.project
     workspace.prepare(step, needs)
-    package = workspace.build(step)
+    package = workspace.build(step, upcoming)
     # Before the tests, since it names a missing library better than a failed import does.
     workspace.audit(step, package)
     record = replace(
@@ -137,7 +161,7 @@ def _check_built(project: Project, steps: Sequence[Step]) -> None:
 
 
 def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
-    """Rerun the test sections of packages in the channel, raising levels that they now reach."""
+    """Rerun the test sections of packages in the channel, and record the levels that they reach."""
     targets = project.targets()
     check_can_build(project.settings, targets)
     steps = built_steps(project, targets, wanted)
@@ -149,6 +173,7 @@ def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
             try:
                 level = workspace.test(step, project.channel.verify(step.record).resolve())
             except StepError as failure:
+                project.channel.write_record(replace(step.record, level="built"))
                 results.append(TestResult(step, None, failure, log))
                 continue
             if LEVELS.index(level) > LEVELS.index(step.record.level):
@@ -158,10 +183,15 @@ def retest(project: Project, wanted: Sequence[str]) -> list[TestResult]:
     return results
 
 
+def install_specs(project: Project, steps: Sequence[Step]) -> list[str]:
+    """Return the specs that select one target's steps."""
+    return instructions.specs([s.record for s in steps], project.channel.contents().records)
+
+
 def install_line(project: Project, steps: Sequence[Step]) -> str:
     """Return the conda command that installs one target's steps."""
     path = os.path.relpath(project.channel.root)
     # conda takes a bare word for the name of a hosted channel.
     folder = str(project.channel.root.resolve()) if path.startswith(".") else f"./{path}"
-    wanted = instructions.specs([s.record for s in steps], project.channel.contents().records)
-    return instructions.conda_line([folder, *project.variants.channels], wanted)
+    channels = [folder, *project.variants.channels]
+    return instructions.conda_line(channels, install_specs(project, steps))

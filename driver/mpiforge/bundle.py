@@ -5,15 +5,22 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
-from mpiforge import archives, build, conda, files, indexes, instructions, page, parcels, templating
-from mpiforge.errors import InputError, WrongHashError
+from mpiforge import (
+    archives,
+    build,
+    conda,
+    indexes,
+    instructions,
+    packages,
+    page,
+    parcels,
+    templating,
+)
+from mpiforge.errors import InputError
 from mpiforge.indexes import Entry
 from mpiforge.parcels import Parcel
 from mpiforge.project import Project
-from mpiforge.stores.folder import FolderStore
-from mpiforge.stores.web import WebShelf
 from mpiforge.targets import Target
 
 _INSTALLER = "micromamba"
@@ -78,25 +85,8 @@ def _solve(project: Project, target: Target, specs: Sequence[str]) -> list[Entry
 
 
 def _download(project: Project, solved: Entry) -> Parcel:
-    # The entry is kept as served, with the repairs that channels make to requirements.
-    entry = {key: value for key, value in solved.items() if key not in ("url", "fn", "channel")}
-    file = Path(solved["fn"]).name
-    algorithm, digest = ("sha256", files.sha256) if entry.get("sha256") else ("md5", files.md5)
-    expected = entry.get(algorithm)
-    store = project.settings.cache / "packages"
-    path = store / str(expected) / file
-    folder, _, name = solved["url"].rpartition("/")
-    with files.locked(store / ".lock", lambda: project.progress.note("waiting for a download")):
-        if not (path.exists() and digest(path) == expected):
-            is_local = folder.startswith("file://")
-            shelf = FolderStore(Path(unquote(folder[7:]))) if is_local else WebShelf(folder)
-            with project.progress.step(f"fetch {file}") as show, files.replacing(path) as partial:
-                if not shelf.download(unquote(name), partial, show) or digest(partial) != expected:
-                    raise WrongHashError(
-                        f"{folder}/{name} is gone, or lacks the {algorithm} that its index gives",
-                        "Try again later, or check the channel.",
-                    )
-    return Parcel(entry["subdir"], file, path, entry)
+    path, entry = packages.fetch(solved, project.settings.cache, project.progress)
+    return Parcel(entry["subdir"], path.name, path, entry)
 
 
 def _installer(project: Project, target: Target, scratch: Path) -> dict[str, Path]:

@@ -63,9 +63,22 @@ class Channel:
         path = self.path_of(record)
         if files.sha256(path) != record.sha256:
             raise MpiforgeError(
-                f"{path} has changed since it was built", "Delete it, and build again."
+                f"{path} has changed since it was built",
+                "Run `mpiforge build` for its target, which replaces it, or delete it.",
             )
         return path
+
+    def damaged(self, in_use: Iterable[Record]) -> list[Path]:
+        """Return the files that no longer hold what was put there.
+
+        Those `in_use` and the mirrored ones are read whole. Of earlier builds, which can add up
+        to many gigabytes, only those whose size has changed are.
+        """
+        resized = {path for path, entry in self._listed().items() if not _is_whole(path, entry)}
+        suspects = [*in_use, *(r for r in self.contents().records if self.path_of(r) in resized)]
+        expected = {self.path_of(record): record.sha256 for record in suspects}
+        expected |= {path: entry["sha256"] for path, entry in self.mirrored().items()}
+        return [p for p, sha256 in expected.items() if p.is_file() and files.sha256(p) != sha256]
 
     def write_record(self, record: Record) -> None:
         path = self.root / record.subdir / f"{record.stem}{RECORD_SUFFIX}"
@@ -85,8 +98,8 @@ class Channel:
         copies = {note.with_name(note.name.removesuffix(MIRROR_SUFFIX)): note for note in notes}
         return {copy: _read_json(note) for copy, note in copies.items() if copy.exists()}
 
-    def add_mirrored(self, package: Path, file: str, entry: Mapping[str, Any]) -> None:
-        path = self.root / entry["subdir"] / Path(file).name
+    def add_mirrored(self, package: Path, entry: Mapping[str, Any]) -> None:
+        path = self.root / entry["subdir"] / package.name
         files.write_text(path.with_name(path.name + MIRROR_SUFFIX), json.dumps(entry, indent=2))
         with files.replacing(path) as partial:
             shutil.copyfile(package, partial)
@@ -94,11 +107,7 @@ class Channel:
 
     def is_indexed(self) -> bool:
         """Whether the indexes list all our packages, and only files that are whole."""
-        listed = {
-            index.parent / file: entry
-            for index in self.root.glob("*/repodata.json")
-            for file, entry in indexes.entries(self._index(index.parent.name)).items()
-        }
+        listed = self._listed()
         ours = (*map(self.path_of, self.contents().records), *self.mirrored())
         return (
             bool(self.urls())
@@ -134,6 +143,13 @@ class Channel:
             listed |= index_entries([self.verify(record) for record in missing], subdir)
             found |= {f"{subdir}/{file}": entry for file, entry in listed.items()}
         return found
+
+    def _listed(self) -> dict[Path, Any]:
+        return {
+            index.parent / file: entry
+            for index in self.root.glob("*/repodata.json")
+            for file, entry in indexes.entries(self._index(index.parent.name)).items()
+        }
 
     def _index(self, subdir: str) -> dict[str, Any]:
         path = self.root / subdir / "repodata.json"

@@ -15,7 +15,7 @@ import rattler
 from rattler import package_streaming
 from rattler.index import index_fs
 
-from mpiforge import host
+from mpiforge import files, host, settings
 from mpiforge.errors import InputError, MpiforgeError
 from mpiforge.targets import Target
 
@@ -90,10 +90,11 @@ def solve(
     *,
     constraints: Sequence[str] = (),
     with_pip: bool = False,
+    preferred: Sequence[rattler.RepoDataRecord] = (),
 ) -> list[rattler.RepoDataRecord]:
     """Solve for this machine, with the virtual packages in `virtual` added or overridden.
 
-    `with_pip` makes Python need pip, as conda does.
+    `with_pip` makes Python need pip, as conda does. The `preferred` builds are kept if they fit.
     """
     packages = [p for p in _virtual_packages() if p.name.normalized not in virtual] + [
         rattler.GenericVirtualPackage(
@@ -107,8 +108,10 @@ def solve(
             # Given text, the solver would refuse conda's NAME=VERSION=BUILD.
             [rattler.MatchSpec(spec) for spec in specs],
             platforms=[rattler.Subdir(platform), rattler.Subdir("noarch")],
+            gateway=rattler.Gateway(client=_client()),
+            locked_packages=preferred,
             virtual_packages=packages,
-            constraints=constraints,
+            constraints=[rattler.MatchSpec(spec) for spec in constraints],
             add_pip_as_python_dependency=with_pip,
         ),
         f"cannot solve {', '.join(specs)} for {platform}",
@@ -119,7 +122,7 @@ def solve(
 def search(spec: str, channels: Sequence[str], subdir: str) -> list[dict[str, Any]]:
     """Return the index entries that match, each with its `url`."""
     found = _run(
-        lambda: rattler.Gateway().query(
+        lambda: rattler.Gateway(client=_client()).query(
             channels, [rattler.Subdir(subdir)], [spec], recursive=False
         ),
         f"cannot look up {spec} for {subdir}",
@@ -157,8 +160,14 @@ def install(
     platform: str,
     *,
     written_prefix: str | None = None,
+    check_cache: bool = False,
 ) -> None:
-    """`written_prefix` goes into the files in place of the real one."""
+    """Make the prefix hold exactly these packages.
+
+    `written_prefix` goes into the files in place of the real one. `check_cache` downloads a
+    package again if its cached files have changed.
+    """
+    validation = rattler.ValidationMode.full() if check_cache else rattler.ValidationMode.skip()
     _run(
         lambda: rattler.install(
             packages,
@@ -166,10 +175,60 @@ def install(
             platform=rattler.Subdir(platform),
             show_progress=False,
             alternative_target_prefix=written_prefix,
+            client=_client(),
+            package_cache=rattler.PackageCache.new_layered([package_cache()], False, validation),
         ),
         f"cannot install into {prefix}",
         _NETWORK_REMEDY,
     )
+
+
+def installed(prefix: Path) -> list[rattler.PrefixRecord]:
+    packages = []
+    for path in sorted(prefix.glob("conda-meta/*.json")):
+        try:
+            packages.append(rattler.PrefixRecord.from_path(path))
+        except Exception:
+            raise InputError(f"{path} is damaged", "Install into a new folder.") from None
+    return packages
+
+
+def note_requests(prefix: Path, specs: Mapping[str, str]) -> None:
+    """Keep each spec with the package of its name. py-rattler 0.30's `install` fails to."""
+    for package in installed(prefix):
+        spec = specs.get(package.name.normalized)
+        if spec and package.requested_specs != [spec]:
+            package.requested_specs = [spec]
+            name = f"{package.name.normalized}-{package.version}-{package.build}.json"
+            with files.replacing(prefix / "conda-meta" / name) as partial:
+                package.write_to_path(partial, pretty=True)
+
+
+def requests(packages: Sequence[rattler.PrefixRecord]) -> dict[str, str]:
+    """Return, by name, the specs that keep an environment's packages in it.
+
+    Not every installer notes what was asked for, so a package that nothing needs counts too.
+    """
+    needed = {spec_name(spec) for package in packages for spec in package.depends}
+    unneeded = {name: name for p in packages if (name := p.name.normalized) not in needed}
+    return unneeded | {spec_name(spec): spec for p in packages for spec in p.requested_specs}
+
+
+def python_series(packages: Sequence[rattler.RepoDataRecord]) -> str | None:
+    """Return the version that names Python's folder of packages, such as 3.12."""
+    versions = (str(p.version) for p in packages if p.name.normalized == "python")
+    return next((".".join(version.split(".")[:2]) for version in versions), None)
+
+
+def package_cache() -> Path:
+    """Return the folder that rattler-build and pixi use too."""
+    shared = settings.user_caches() / "rattler/cache"
+    return Path(os.environ.get("RATTLER_CACHE_DIR") or shared, "pkgs")
+
+
+def _client() -> rattler.Client:
+    """Signs in as pixi and rattler-build do."""
+    return rattler.Client.default_client()
 
 
 def make_channel(root: Path, packages: Sequence[tuple[str, Path]]) -> None:

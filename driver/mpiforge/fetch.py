@@ -1,24 +1,16 @@
 """The source cache. A file enters it only with the pinned hash."""
 
-import http.client
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote
 
 from mpiforge import debian, files
+from mpiforge.download import SIGN_IN, DownloadError, download
 from mpiforge.errors import UnreachableError, WrongHashError
 from mpiforge.progress import Progress, ShowLine
 from mpiforge.sources import Source
 
-_TIMEOUT_SECONDS = 20
-_ATTEMPTS = 3
-
-
-class _Interrupted(UnreachableError):
-    """The server was there, so another try may work."""
+# Short, since Debian's copy may stand in for a server that does not answer.
+_PATIENCE_SECONDS = 15
 
 
 def cached_path(source: Source, cache: Path) -> Path:
@@ -41,7 +33,7 @@ def fetch(source: Source, cache: Path, progress: Progress) -> Path:
             if source.origin == "debian":
                 debian.download(source.location, partial)
             else:
-                _download_with_retries(source, partial, show)
+                _download(source, partial, show)
             if (actual := files.sha256(partial)) != source.sha256:
                 raise WrongHashError(
                     f"{source.name} {source.version} has the wrong sha256",
@@ -54,36 +46,14 @@ def fetch(source: Source, cache: Path, progress: Progress) -> Path:
     return path
 
 
-def _download_with_retries(source: Source, destination: Path, show: ShowLine) -> None:
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            with destination.open("wb") as file:
-                for block in _blocks(source):
-                    file.write(block)
-                    show(f"{file.tell() / 1e6:.1f} MB")
-            return
-        except _Interrupted:
-            if attempt == _ATTEMPTS:
-                raise
-            time.sleep(attempt / 2)
-
-
-def _blocks(source: Source) -> Iterator[bytes]:
-    """Yield the download. Errors here are the network's; the disk's arise in the caller."""
-    started = False
+def _download(source: Source, destination: Path, show: ShowLine) -> None:
     try:
-        with urllib.request.urlopen(source.location, timeout=_TIMEOUT_SECONDS) as response:
-            started = True
-            while block := response.read(1 << 18):
-                yield block
-            if getattr(response, "length", None):
-                raise ConnectionError("the download ended early")
-    except (OSError, http.client.HTTPException, ValueError) as error:
-        is_http = isinstance(error, urllib.error.HTTPError)
-        cause = error if is_http else getattr(error, "reason", error)
-        transient = started or getattr(error, "code", 0) >= 500
-        raise (_Interrupted if transient else UnreachableError)(
+        with destination.open("wb") as file:
+            download(source.location, file, show, patience=_PATIENCE_SECONDS)
+    except DownloadError as error:
+        raise UnreachableError(
             f"cannot download {source.name} {source.version}",
-            f"{source.public_location}: {cause}",
+            f"{source.public_location}: {error}",
+            SIGN_IN if error.status in (401, 403) else "",
             f"Check the network, or download it elsewhere and pass --source {source.name}=FILE.",
         ) from None

@@ -30,14 +30,14 @@ def _digest(path: Path, algorithm: str) -> str:
     return digest.hexdigest()
 
 
-def _entries(folder: Path) -> Iterator[Path]:
+def _entries(folder: Path, root: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
         if any(fnmatchcase(entry.name, pattern) for pattern in _LITTER):
             continue
-        if entry.is_symlink() or entry.is_file():
+        if _stays_a_link(entry, root) or entry.is_file():
             yield entry
         elif entry.is_dir() and not (entry / "CMakeCache.txt").exists():
-            yield from _entries(entry)
+            yield from _entries(entry, root)
 
 
 def _stays_a_link(entry: Path, root: Path) -> bool:
@@ -49,12 +49,16 @@ def _stays_a_link(entry: Path, root: Path) -> bool:
 
 
 def tree_digest(root: Path) -> str:
-    """Hash a file, or the names and contents in a folder."""
+    """Hash a file, or the names, contents and executable bits in a folder."""
     if root.is_file():
         return sha256(root)
     digest = hashlib.sha256()
-    for entry in _entries(root):
-        content = f"-> {entry.readlink()}" if _stays_a_link(entry, root) else tree_digest(entry)
+    for entry in _entries(root, root):
+        if _stays_a_link(entry, root):
+            content = f"-> {entry.readlink()}"
+        else:
+            # The owner's bit, as in git: the others depend on the umask.
+            content = sha256(entry) + (" executable" if entry.stat().st_mode & stat.S_IXUSR else "")
         digest.update(os.fsencode(f"{entry.relative_to(root)}\0{content}\0"))
     return digest.hexdigest()
 
@@ -67,7 +71,7 @@ def copy_tree(root: Path, destination: Path) -> None:
         destination.chmod(destination.stat().st_mode | stat.S_IWUSR)
         return
     destination.mkdir(exist_ok=True)
-    for entry in _entries(root):
+    for entry in _entries(root, root):
         copy = destination / entry.relative_to(root)
         if _stays_a_link(entry, root):
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote
 
 from mpiforge import builders, conda, process, published
+from mpiforge.download import status_in
 from mpiforge.errors import InputError, MpiforgeError
 from mpiforge.parcels import Parcel
 from mpiforge.project import Project
 from mpiforge.stores.address import Address
 from mpiforge.stores.base import sha256_of
-from mpiforge.stores.web import WebShelf, status_in
+from mpiforge.stores.web import WebShelf
 
 _ATTEMPTS = 2
 # The variable in which rattler-build looks for each service's token.

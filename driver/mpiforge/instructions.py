@@ -5,7 +5,13 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from mpiforge.matching import version_key
 from mpiforge.records import LEVELS, Record
+from mpiforge.targets import Target
+
+CHANNEL_ORDER = "List this channel first: conda-forge has other builds under the same names."
+# What pixi assumes of a machine unless it is told otherwise.
+_PIXI_GLIBC = "2.28"
 
 
 @dataclass(frozen=True)
@@ -68,17 +74,21 @@ def offers(
     channels: Sequence[str],
     pixi_setup: Sequence[Sequence[str]] = (),
     others: Sequence[Record] = (),
+    known: Sequence[Target] = (),
 ) -> list[Offer]:
     """Describe each target by its latest builds among `records`.
 
-    `channels` start with the published one, which may hold `others` too.
+    `channels` start with the published one, which may hold `others` too. The `known` targets tell
+    what their machines have.
     """
+    machines = {target.id: target for target in known}
     found = []
     for target in sorted({record.target for record in records if not record.selector}):
-        own = _latest(target, records)
+        own = latest(target, records)
         wanted = specs(own, [*records, *others])
         pixi = (
             *pixi_setup,
+            *(_system_requirements(machines[target]) if target in machines else ()),
             ["pixi", "workspace", "channel", "add", "--prepend", "--no-install", channels[0]],
             ["pixi", "add", *wanted],
         )
@@ -87,7 +97,18 @@ def offers(
     return found
 
 
-def _latest(target: str, records: Sequence[Record]) -> list[Record]:
+def _system_requirements(target: Target) -> list[list[str]]:
+    """pixi solves for the machine that its manifest describes, and not for the one it runs on."""
+    add = ["pixi", "workspace", "system-requirements", "add"]
+    # A driver runs every CUDA release of its major version.
+    cuda = [[*add, "cuda", target.cuda.partition(".")[0]]] if target.gpu_archs else []
+    glibc = target.variant.get("glibc", _PIXI_GLIBC)
+    is_newer = version_key(glibc) > version_key(_PIXI_GLIBC)
+    return cuda + ([[*add, "glibc", glibc]] if is_newer else [])
+
+
+def latest(target: str, records: Sequence[Record]) -> list[Record]:
+    """Return the newest builds that make up a target, each after those that it needs."""
     # A record names only the first target that it was built for, and a selector serves a system.
     system = target.partition("-")[0]
     newest = {

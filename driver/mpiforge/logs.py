@@ -24,6 +24,8 @@ _OUT_OF_MEMORY = re.compile(
     r"Killed signal terminated program|unable to execute command: Killed|died due to signal 9"
     r"|terminated with signal 9|memory exhausted|out of memory allocating|error: out of memory"
 )
+# How shells, make, Ninja and Python say that some other program was killed, for whatever reason.
+_KILLED = re.compile(r"\bKilled\b|SIGKILL|(Error|status:?|code[ =]) ?(137|-9)\b")
 
 
 class Log:
@@ -52,8 +54,10 @@ class Log:
             file.seek(self._start)
             return file.read().decode(errors="replace").splitlines()
 
-    def tells_of_no_memory(self) -> bool:
-        return any(_OUT_OF_MEMORY.search(line) for line in self.lines())
+    def tells_of_no_memory(self, *, kernel_has_killed: bool) -> bool:
+        """The kernel counts its kills for the whole machine, so the log must show a victim."""
+        text = "\n".join(self.lines())
+        return bool(_OUT_OF_MEMORY.search(text) or (kernel_has_killed and _KILLED.search(text)))
 
     def failure(self, summary: str) -> StepError:
         lines = self.lines()

@@ -5,13 +5,12 @@ Under strict channel priority, our `pytorch` for one target hides conda-forge's 
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from mpiforge import conda, fetch
+from mpiforge import conda, packages
 from mpiforge.errors import MpiforgeError
+from mpiforge.indexes import Entry
 from mpiforge.project import Project
 from mpiforge.records import Record
-from mpiforge.sources import Source
 
 
 def hidden(records: Sequence[Record]) -> list[tuple[str, str, str, str]]:
@@ -37,18 +36,15 @@ def missing(project: Project) -> list[tuple[str, str, str]]:
     ]
 
 
-def get(project: Project, subdir: str, spec: str, build: str) -> tuple[Path, str, dict[str, Any]]:
-    """Download a package, and return its path, its file name and its index entry."""
+def get(project: Project, subdir: str, spec: str, build: str) -> tuple[Path, Entry]:
+    """Download a package, and return its path and its index entry."""
     found = conda.search(spec, project.variants.channels, subdir)
     if not (entry := next((entry for entry in found if entry["build"] == build), None)):
         raise MpiforgeError(
             f"cannot copy {spec} ({build}) into the channel, since no channel offers it",
             "Packages that pin it need a channel of their own, or flexible channel priority.",
         )
-    # The entry is kept as served, with the repairs that channels make to requirements.
-    url, file, _ = (entry.pop(key) for key in ("url", "fn", "channel"))
-    source = Source(entry["name"], entry["version"], "upstream", url, entry["sha256"])
-    return fetch.fetch(source, project.settings.cache, project.progress), file, entry
+    return packages.fetch(entry, project.settings.cache, project.progress)
 
 
 def update(project: Project) -> None:

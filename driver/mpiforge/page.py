@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 
 from mpiforge import published, templating
-from mpiforge.instructions import Offer
+from mpiforge.instructions import CHANNEL_ORDER, Offer
 
 NAME = "index.html"
 _MARK = '<meta name="generator" content="mpiforge">'
 
 
 def render(offers: Sequence[Offer]) -> bytes:
-    text = templating.render(NAME, offers=offers, mark=_MARK, record_name=published.record_name)
+    text = templating.render(
+        NAME,
+        offers=offers,
+        mark=_MARK,
+        record_name=published.record_name,
+        channel_order=CHANNEL_ORDER,
+    )
     return text.encode(errors="replace")
 
 

@@ -72,8 +72,8 @@ def mirrored(project: Project, records: Sequence[Record], held: Collection[str])
 
     Those among the names `held` are left out.
     """
-    local = {
-        (entry["subdir"], entry["name"], entry["build"]): (path, path.name, entry)
+    local: dict[tuple[str, str, str], tuple[Path, Entry]] = {
+        (entry["subdir"], entry["name"], entry["build"]): (path, entry)
         for path, entry in project.channel.mirrored().items()
     }
     parcels = []
@@ -81,8 +81,8 @@ def mirrored(project: Project, records: Sequence[Record], held: Collection[str])
         starts, ends = f"{subdir}/{name}-", (f"-{build}.conda", f"-{build}.tar.bz2")
         if any(other.startswith(starts) and other.endswith(ends) for other in held):
             continue
-        path, file, entry = local.get((subdir, name, build)) or mirror.get(
-            project, subdir, spec, build
-        )
-        parcels.append(Parcel(subdir, Path(file).name, path, entry))
+        path, entry = local.get((subdir, name, build), (None, {}))
+        if not path or files.sha256(path) != entry["sha256"]:
+            path, entry = mirror.get(project, subdir, spec, build)
+        parcels.append(Parcel(subdir, path.name, path, entry))
     return parcels

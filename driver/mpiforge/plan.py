@@ -120,9 +120,9 @@ def _draft(
     labels: Mapping[str, str],
 ) -> Record:
     recipe = package.recipe
-    # A source counts by its content, so that a new mirror or folder rebuilds nothing.
-    source_keys = {key for source in package.sources for key in source.variant("")}
-    variant = {key: value for key, value in recipe.variant.items() if key not in source_keys}
+    # A source counts by its content and a toolkit by its version, wherever either lies.
+    places = {"cuda_home", *(key for source in package.sources for key in source.variant(""))}
+    variant = {key: value for key, value in recipe.variant.items() if key not in places}
     inherited = {key: value for step in direct for key, value in step.record.configuration.items()}
     configuration = inherited | variant
     inputs = Inputs(

@@ -19,3 +19,7 @@ class Progress:
 
     def warn(self, message: str) -> None:
         """Say something that the user may not expect."""
+
+
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:.1f} MB"

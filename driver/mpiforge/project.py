@@ -198,13 +198,7 @@ class Project:
     def _solve_links(self, package: Package, ours: set[str]) -> None:
         target, recipe = package.target, package.recipe
         names = plan.link_specs(package)
-        specs = []
-        for spec in recipe.host_specs:
-            if (name := conda.spec_name(spec)) in ours - names.keys():
-                continue
-            # The builder narrows a bare name by the variant key of that name.
-            pin = recipe.variant.get(targets.variant_key(spec))
-            specs.append(conda.pinned_spec(name, pin) if pin else spec)
+        specs = recipe.foreign_specs(recipe.host_specs, ours - names.keys())
         with self.progress.step(f"solve {', '.join(names)} for {target.id}"):
             found = conda.solve(
                 specs, self.variants.channels, target.platform, conda.pretended(target)

@@ -5,11 +5,12 @@ publish stops, the indexes list only packages that can be installed.
 """
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpiforge import build, hosted, indexes, instructions, page, parcels, published, stores
+from mpiforge.channel import MIRROR_SUFFIX
 from mpiforge.errors import InputError
 from mpiforge.instructions import Offer
 from mpiforge.parcels import Parcel
@@ -45,7 +46,7 @@ def publish(
         service = hosted.Service(project, destination, may_be_public=may_be_public)
         sent = service.send([*parcels.mirrored(project, records, ()), *ours], dry_run=dry_run)
         channels = [str(url or service.channel), *project.variants.channels]
-        return Outcome(sent, instructions.offers(records, channels))
+        return Outcome(sent, instructions.offers(records, channels, known=project.variants.targets))
     store = stores.open_store(destination, lambda: project.progress.note("waiting for a writer"))
     publication = _Publication(project, store, url, dry_run)
     publication.run(ours)
@@ -80,6 +81,8 @@ class _Publication:
     sent: dict[str, bool] = field(default_factory=dict)
     # Those of the packages that the destination lists at the end.
     records: list[Record] = field(default_factory=list)
+    # The names of published files that differ from their index entries.
+    damaged: set[str] = field(default_factory=set)
 
     def offers(self, records: Sequence[Record]) -> list[Offer]:
         return instructions.offers(
@@ -87,6 +90,7 @@ class _Publication:
             [str(self.url or self.store.address), *self.project.variants.channels],
             [] if self.url else self.store.pixi_setup(),
             others=self.records,
+            known=self.project.variants.targets,
         )
 
     def run(self, ours: Sequence[Parcel]) -> None:
@@ -97,6 +101,9 @@ class _Publication:
             together = [*own, *(record for name, record in theirs.items() if name in names)]
             listed = published.read_entries(self.store, {record.subdir for record in together})
             there = names & listed.keys()
+            copies = {name for name in there if name + MIRROR_SUFFIX in names}
+            self._find_damaged({n: listed[n] for n in there & {*copies, *(p.name for p in ours)}})
+            there -= self.damaged
             sending = [
                 *parcels.mirrored(self.project, together, there),
                 *(p for p in ours if not (p.name in there and _stands_in(theirs.get(p.name), p))),
@@ -108,12 +115,19 @@ class _Publication:
                 self.sent[parcel.note_name] = parcel.note_name not in names or (
                     parcel.name in theirs and self._improves(parcel, theirs[parcel.name])
                 )
-                self.sent[parcel.name] = parcel.name not in names
+                self.sent[parcel.name] = parcel.name not in names - self.damaged
         if not self.dry_run:
             sending = [self._send(parcel, is_listed=parcel.name in there) for parcel in sending]
         self._index(sending, names)
         self._page(own)
         self._warn_if_hidden(own, together)
+
+    def _find_damaged(self, entries: Mapping[str, indexes.Entry]) -> None:
+        cache = self.project.settings.cache
+        for name, entry in sorted(entries.items()):
+            if entry.get("sha256") and not self.store.is_intact(name, entry, cache):
+                self.project.progress.warn(f"{self.store.address}/{name} is damaged")
+                self.damaged.add(name)
 
     def _check_file(self, parcel: Parcel, exists: bool, entry: indexes.Entry) -> None:
         digest = entry.get("sha256")
@@ -156,7 +170,10 @@ class _Publication:
 
     def _upload(self, parcel: Parcel) -> bool:
         with self.project.progress.step(f"upload {parcel.name}") as show:
-            return self.store.create(parcel.name, parcel.path, show)
+            if parcel.name not in self.damaged:
+                return self.store.create(parcel.name, parcel.path, show)
+            self.store.restore(parcel.name, parcel.path, show)
+            return True
 
     def _adopt(self, parcel: Parcel) -> Parcel:
         """Whoever's build of a selector arrived first, its record and entry must describe it."""
@@ -187,6 +204,10 @@ class _Publication:
         def merge(old: bytes | None) -> bytes | None:
             index = indexes.parse(old, subdir, f"{self.store.address}/{name}")
             listed = indexes.entries(index)
+            # A damaged selector may have been another machine's build.
+            for file in listed.keys() & entries.keys():
+                if f"{subdir}/{file}" in self.damaged:
+                    del listed[file]
             if old is not None and entries.keys() <= listed.keys():
                 return None
             self.sent[name] = True

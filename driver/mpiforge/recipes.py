@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -42,6 +42,17 @@ class RenderedRecipe:
     # Whether it is built only when it is named, or needed by one that is.
     optional: bool = False
     demands: Demands = field(default_factory=Demands)
+    build_specs: tuple[str, ...] = ()
+
+    def foreign_specs(self, specs: Sequence[str], ours: Collection[str]) -> list[str]:
+        """Return the specs for other channels' packages, as the builder would solve them."""
+        found = []
+        for spec in specs:
+            if (name := conda.spec_name(spec)) not in ours:
+                # The builder narrows a bare name by the variant key of that name.
+                pin = self.variant.get(variant_key(spec))
+                found.append(conda.pinned_spec(name, pin) if pin else spec)
+        return found
 
 
 def find_recipes(root: Path) -> list[Path]:
@@ -129,7 +140,7 @@ class Renderer:
                     "The path counts from the recipe's folder. Correct it, or copy the source too.",
                 )
         used = set(map(variant_key, configuration["variant"]))
-        host = recipe["requirements"].get("host", ())
+        build, host = (recipe["requirements"].get(section, ()) for section in ("build", "host"))
         extra = recipe.get("extra", {})
         return RenderedRecipe(
             folder=folder,
@@ -140,6 +151,7 @@ class Renderer:
             variant={key: value for key, value in variant.items() if key in used},
             requirements=frozenset(_required_names(recipe)) - {name},
             host_specs=tuple(spec for spec in host if isinstance(spec, str)),
+            build_specs=tuple(spec for spec in build if isinstance(spec, str)),
             sources=sources,
             path_digests={path: self._digest((folder / path).resolve()) for path in paths},
             selector=recipe["build"]["string"] if extra.get("selector") else None,

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import signal
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from mpiforge import (
     files,
     host,
     power,
+    prefetch,
     preflight,
     process,
     staging,
@@ -24,6 +26,7 @@ from mpiforge.demands import in_words
 from mpiforge.errors import InputError, StepError
 from mpiforge.logs import Log
 from mpiforge.plan import Step
+from mpiforge.progress import ShowLine
 from mpiforge.project import Project
 from mpiforge.records import Record
 from mpiforge.settings import Settings
@@ -68,8 +71,16 @@ class Workspace:
         channel = self.project.channel
         conda.make_channel(self.root / "needs", [(r.subdir, channel.verify(r)) for r in needs])
 
-    def build(self, step: Step) -> Path:
-        """Build, with fewer jobs each time that memory runs out. ccache keeps what was done."""
+    def build(self, step: Step, upcoming: Step | None = None) -> Path:
+        """Build, with fewer jobs each time that memory runs out. ccache keeps what was done.
+
+        Meanwhile the packages that the `upcoming` step needs are downloaded.
+        """
+
+        def watch(line: str) -> None:
+            if upcoming and line.startswith(builders.SCRIPT_STARTS):
+                prefetch.start(upcoming, self.project.variants.channels, self.root / "tmp")
+
         self.log_path(step).unlink(missing_ok=True)
         per_job = step.package.recipe.demands.memory_per_job
         jobs = self.project.settings.jobs or capacity.measure().jobs(per_job)
@@ -77,9 +88,9 @@ class Workspace:
             free, kills = capacity.measure(), capacity.memory_kills()
             log = Log(self.log_path(step))
             try:
-                return self._build_once(step, log, jobs)
+                return self._build_once(step, log, jobs, watch)
             except StepError:
-                if capacity.memory_kills() == kills and not log.tells_of_no_memory():
+                if not log.tells_of_no_memory(kernel_has_killed=capacity.memory_kills() > kills):
                     raise
             if jobs == 1:
                 raise _too_little_memory(step, free.memory, log)
@@ -90,7 +101,7 @@ class Workspace:
             jobs //= 2
             files.remove_tree(self._output(step))
 
-    def _build_once(self, step: Step, log: Log, jobs: int) -> Path:
+    def _build_once(self, step: Step, log: Log, jobs: int, watch: ShowLine) -> Path:
         command = builders.build_command(
             self._builder(),
             self._staged(step),
@@ -98,7 +109,7 @@ class Workspace:
             self._channels(),
             step.package.target.platform,
         )
-        self._run("build", step, command, log, jobs)
+        self._run("build", step, command, log, jobs, watch)
         package = self._output(step) / step.record.subdir / step.record.file
         if not package.is_file():
             raise log.failure(f"the builder made no {step.record.file}")
@@ -129,9 +140,10 @@ class Workspace:
             self._builder(), package, self._output(step), self._channels()
         )
         log = Log(self.log_path(step))
-        self._run(
-            "test", step, command, log, self.project.settings.jobs or capacity.measure().cores
-        )
+        jobs = self.project.settings.jobs or capacity.measure().cores
+        lent = self._output(step) / "cache"
+        cache = builders.lend_cache(conda.package_cache(), lent, step.record.stem)
+        self._run("test", step, command, log, jobs, variables=cache)
         if step.package.target.platform != host.this_platform():
             return "emulated"
         return "gpu-tested" if _GPU_MARK in log.lines() else "tested"
@@ -160,7 +172,16 @@ class Workspace:
     def _ccache(self) -> Path:
         return Path(os.getenv("CCACHE_DIR") or self.project.settings.cache / "ccache").resolve()
 
-    def _run(self, action: str, step: Step, command: process.Command, log: Log, jobs: int) -> None:
+    def _run(
+        self,
+        action: str,
+        step: Step,
+        command: process.Command,
+        log: Log,
+        jobs: int,
+        watch: ShowLine = lambda line: None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
         name = f"{step.record.package} {step.record.version}"
         pretended = conda.pretended(step.package.target)
         env = {
@@ -172,18 +193,20 @@ class Workspace:
             "TMPDIR": str(self.root / "tmp"),
             "CPU_COUNT": str(jobs),
             "CCACHE_DIR": str(self._ccache()),
+            **(variables or {}),
         }
         if step.package.target.platform != host.this_platform():
             qemu = self.project.tool("qemu-execve-aarch64")
             command = emulation.wrap(command, step.package.target, qemu, self.root)
         with closing(log), self.project.progress.step(f"{action} {name}") as show:
-            status = process.stream(
-                command,
-                lambda line: show(log.write(line)),
-                cwd=self.root,
-                env=env,
-                locks=[self.lock],
-            )
+
+            def read(line: str) -> None:
+                watch(line)
+                show(log.write(line))
+
+            status = process.stream(command, read, cwd=self.root, env=env, locks=[self.lock])
+            if status < 0:
+                log.write(f"Error: the builder was ended by {signal.Signals(-status).name}")
             if status != 0:
                 what = "to build" if action == "build" else "its tests"
                 raise log.failure(f"{name} failed {what}")

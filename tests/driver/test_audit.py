@@ -197,3 +197,21 @@ def test_the_audit_keeps_a_package_out_until_it_declares_what_it_needs(forge):
     assert forge.json("audit") == []
     (finding,) = forge.json("audit", package, "--target", JP6, status=1)
     assert (finding["file"], finding["check"]) == ("lib/libuser.so", "architecture")
+
+
+def test_the_audit_installs_the_runtime_that_the_package_is_constrained_to(forge):
+    """Beside a CUDA 13 driver, only UCX's constraint keeps the solver from CUDA 13's runtime."""
+    for major in (12, 13):
+        name = f"libcudart.so.{major}"
+        runtime = library(forge.root, name, f"-Wl,-soname,{name}")
+        package = {"name": "runtime", "version": str(major)}
+        forge.recipe("runtime", package=package, script=f"install -D {runtime} $PREFIX/lib/{name}")
+        forge.vendor_releases("runtime")
+    user = library(forge.root, "libuser.so", "-Wl,--no-as-needed", "libcudart.so.12")
+    script = f"install -D {user} $PREFIX/lib/libuser.so"
+    forge.recipe("user", script=script, requirements={"run": ["runtime"]})
+    assert "it needs libcudart.so.12" in forge.error("build", status=1)
+    requirements = {"run": ["runtime"], "run_constraints": ["runtime >=12,<13"]}
+    forge.recipe("user", script=script, requirements=requirements)
+    forge.run("build")
+    assert forge.names() == ["user"]

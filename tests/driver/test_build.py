@@ -3,12 +3,15 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from forge import OTHER_PYTHON, TARGET, installed
 
 from mpiforge import tools
+from mpiforge.cli.commands import mpiforge
 from mpiforge.progress import Progress
 
 
@@ -92,6 +95,57 @@ def test_a_path_source_is_part_of_the_fingerprint(forge):
     assert forge.json("plan")[0]["reason"] == "its source changed"
 
 
+def test_an_executable_bit_is_part_of_the_fingerprint_and_the_umask_is_not(forge):
+    forge.recipe("app")
+    script = forge.recipes / "app/tool"
+    script.write_text("true\n")
+    forge.run("build")
+    script.chmod(0o600)
+    assert forge.actions() == [("app", "reuse")]
+    script.chmod(0o700)
+    assert forge.json("plan")[0]["reason"] == "its recipe changed"
+
+
+def test_a_recipe_may_link_to_a_shared_folder(forge):
+    forge.recipe("app", script="cp $RECIPE_DIR/shared/value $PREFIX", test="grep 1 $PREFIX/value")
+    (forge.recipes / "shared").mkdir()
+    (forge.recipes / "shared/value").write_text("1")
+    (forge.recipes / "app/shared").symlink_to("../shared")
+    forge.run("build")
+    (forge.recipes / "shared/value").write_text("11")
+    assert forge.actions() == [("app", "build")]
+
+
+def test_a_package_is_tested_where_the_toolkit_has_another_path(forge):
+    script = "cp ${{ cuda_home }}/include/cuda.h $PREFIX; echo ${{ toolkit }}"
+    forge.recipe("app", script=script, test="grep 12090 $PREFIX/cuda.h")
+    for home in ("copy", "board"):
+        (forge.root / home / "include").mkdir(parents=True)
+        (forge.root / home / "include/cuda.h").write_text("#define CUDA_VERSION 12090\n")
+    forge.run("build", "--cuda-home", "copy")
+    assert [result["passed"] for result in forge.json("test", "--cuda-home", "board")] == [True]
+    assert forge.actions() == [("app", "build")]
+
+
+def test_the_next_steps_packages_are_fetched_during_this_build(forge):
+    forge.recipe("heavy")
+    build = forge.vendor_releases("heavy")
+    cached = Path(forge.env["RATTLER_CACHE_DIR"], f"pkgs/heavy-1.0-{build}")
+    shutil.rmtree(cached, ignore_errors=True)
+    forge.recipe("first", script=f"timeout 60 sh -c 'until test -e {cached}; do sleep 0.1; done'")
+    forge.recipe("second", needs=["first", "heavy"])
+    forge.run("build")
+    assert forge.names() == ["first", "second"]
+
+
+@pytest.mark.parametrize("group", [[], ["export"]])
+def test_help_shows_each_commands_whole_description(forge, group):
+    listing = forge.run(*group, "--help").stdout.partition("Commands:")[2]
+    commands = mpiforge.commands["export"].commands if group else mpiforge.commands
+    for command in commands.values():
+        assert command.help.partition("\n")[0] in " ".join(listing.split())
+
+
 def test_a_variant_key_counts_only_where_it_is_used(forge):
     forge.recipe("plain")
     forge.recipe("script", script="echo ${{ colour }}")
@@ -122,7 +176,7 @@ def test_the_linked_build_is_kept_until_refresh(forge):
     assert forge.actions() == [("app", "reuse")]
 
 
-def test_test_reruns_the_test_sections_and_raises_the_level(forge):
+def test_test_reruns_the_test_sections_and_records_the_level(forge):
     switch = forge.root / "behaviour.sh"
     switch.write_text("true")
     forge.recipe("app", test=f"bash {switch}")
@@ -133,6 +187,8 @@ def test_test_reruns_the_test_sections_and_raises_the_level(forge):
     done = forge.run("test", "--json", status=1)
     assert "it broke" in done.stderr
     assert [result["passed"] for result in json.loads(done.stdout)] == [False]
+    assert forge.json("build")[0]["level"] == "built"
+    assert "is only `built`" in forge.error("publish", "team")
 
     switch.write_text("echo 'mpiforge: tested on a GPU'")
     assert forge.json("test")[0]["level"] == "gpu-tested"

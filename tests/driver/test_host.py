@@ -56,6 +56,12 @@ ARM = {
         {"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/device": "0x2e12\n"},
         {"family": "spark", "target": SPARK},
     ),
+    "jetpack-5.1": (l4t(35, "2.1") | soc(194), {"jetpack": "5.1"}),
+    "jetpack-7.0-update": (l4t(38, "2.1") | soc(264), {"jetpack": "7.0", "target": JP7}),
+    "arm-server": (
+        driver("580.1") | {"etc/dgx-release": 'DGX_SERIAL_NUMBER="S3R1AL"'},
+        {"family": "other", "gpu": True, "target": "armgpu-cu129-py312-torch2.13"},
+    ),
     "plain-arm": ({}, {"family": "other", "target": "armcpu-cu129-py312-torch2.13"}),
     "broken-toolkit-file": ({"usr/local/cuda/version.json": "[{"}, {"cuda_toolkit": None}),
     "toolkit-by-header": (
@@ -76,6 +82,7 @@ def detect(root, files, machine):
 def test_an_arm_machine_is_described(tmp_path, files, expected):
     found = detect(tmp_path, files, "aarch64")
     assert {name: getattr(found, name) for name in expected} == expected
+    assert "S3R1AL" not in repr(found)
 
 
 @pytest.mark.parametrize(
@@ -103,11 +110,8 @@ def test_an_unknown_patch_release_takes_its_series_target_and_says_so(tmp_path):
         (l4t(35, "6.0") | soc(194), "aarch64", "--source pytorch=FILE.whl"),
         (l4t(41, "1.0"), "aarch64", "--target"),
         (soc(234), "aarch64", "--target jp6"),
-        (
-            driver("580.1") | {"etc/dgx-release": 'DGX_SERIAL_NUMBER="S3R1AL"'},
-            "aarch64",
-            "--target",
-        ),
+        (driver("540.4.0") | {".dockerenv": ""}, "aarch64", "--target jp6"),
+        (driver("470.82.01"), "aarch64", "driver 525"),
         ({".dockerenv": ""} | toolkit("12.6.1"), "aarch64", "--runtime nvidia"),
         (driver("470.82.01"), "x86_64", "driver 525"),
         ({}, "riscv64", "No target"),
@@ -119,7 +123,6 @@ def test_what_is_unsupported_or_ambiguous_gets_a_reason_and_no_guess(
     found = detect(tmp_path, files, machine)
     assert found.target is None
     assert words in found.reason
-    assert "S3R1AL" not in repr(found)
     assert "treated like" not in found.reason
 
 

@@ -28,7 +28,7 @@ def steps(shared_cache, tmp_path_factory):
 
 def test_every_target_renders_the_stack_in_order(steps):
     assert {target.split("-")[0] for target in steps} == {
-        *("jp5", "jp6", "jp7", "spark", "x86gpu", "x86cpu", "armcpu")
+        *("jp5", "jp6", "jp7", "spark", "x86gpu", "x86cpu", "armgpu", "armcpu")
     }
     assert {"jp6-cu126-py310-torch2.8", "spark-cu130-py312-torch2.13"} <= steps.keys()
     for packages in steps.values():

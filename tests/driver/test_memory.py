@@ -1,9 +1,12 @@
 """Jobs from memory, and builds that run out of it, under a real cgroup limit."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from forge import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -84,6 +87,25 @@ def test_another_failure_is_not_retried(forge):
     done = forge.run("build", "--jobs", 4, status=1)
     assert done.stderr.count("start  build app") == 1
     assert "memory" not in done.stderr
+
+
+def test_another_programs_death_for_memory_does_not_hide_a_compile_error(forge, capped):
+    started, killed = forge.root / "started", forge.root / "killed"
+    wait = f"touch {started}; until test -e {killed}; do sleep 0.1; done"
+    forge.recipe("app", script=f"{wait}; echo 'a.c:3:1: error: no such type'; false")
+    driver = forge.start("build", "--jobs", 1)
+    wait_for(started.exists)
+    hog = subprocess.run([*capped, sys.executable, "-c", f"b'x' * {2 * CAP}"])
+    killed.touch()
+    _, said = driver.communicate(timeout=120)
+    assert (hog.returncode, driver.returncode) == (-9, 1)
+    assert "| a.c:3:1: error: no such type" in said
+    assert "memory" not in said
+
+
+def test_any_program_of_the_build_that_is_killed_for_memory_counts(forge, capped):
+    forge.recipe("big", script=f"{sys.executable} -c \"b'x' * {2 * CAP}\"")
+    assert "ran out of memory" in forge.error("build", "--jobs", 1, wrapper=capped, status=1)
 
 
 def machine(root, files):

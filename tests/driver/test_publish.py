@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from forge import OTHER_PYTHON, REPOSITORY, TARGET, installed
-from servers import PASSWORD, free_port
+from servers import PASSWORD, free_port, nginx, write_netrc
 
 from mpiforge import conda as rattler
 from mpiforge import stores
@@ -136,6 +136,19 @@ def test_a_published_file_never_changes(built, place, known_by):
     assert f"has another linux-64/{package.name}" in message
     assert "--reuse" in message
     assert place.stamps() == before
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:100], lambda data: data[:-1] + b"?"])
+def test_a_damaged_published_package_is_sent_again(built, place, damage):
+    built.run("publish", place.address)
+    name = next(f"linux-64/{file}" for file in place.listed() if file.startswith("mid-"))
+    place.write(name, damage(place.read(name)))
+    before = place.stamps()
+    assert uploads(built, place.address, "--dry-run") == [name]
+    assert place.stamps() == before
+    assert uploads(built, place.address) == [name]
+    assert place.install_app() == 0
+    assert uploads(built, place.address) == []
 
 
 def test_a_low_level_is_refused_and_a_published_level_only_rises(built, place):
@@ -356,11 +369,62 @@ def test_the_printed_lines_install_one_of_several_systems(built, conda):
 
     workspace = built.root / "workspace"
     workspace.mkdir()
-    for_gpu = [shlex.split(line) for line in said.splitlines() if line.startswith("  pixi")][-2:]
+    for_gpu = pixi_lines(said.partition(f"{gpu} is published")[2])
     env = {name: value for name, value in built.env.items() if not name.startswith("PIXI_")}
+    env["CONDA_OVERRIDE_CUDA"] = "12.2"
     for words in (["pixi", "init", "--channel", built.vendor.as_uri()], *for_gpu):
         subprocess.run([REPOSITORY / "pixiw", *words[1:]], cwd=workspace, env=env, check=True)
     assert (workspace / ".pixi/envs/default/share/system").read_text() == "x86gpu\n"
+
+
+def pixi_lines(said):
+    return [shlex.split(line) for line in said.splitlines() if line.startswith("  pixi")]
+
+
+@pytest.mark.parametrize(
+    ("target", "needs"),
+    [
+        ("x86gpu-cu129-py312-torch2.13", ["__cuda"]),
+        ("jp6-cu129-py312-torch2.10", ["__cuda >=12", "__glibc >=2.34"]),
+        ("spark-cu130-py312-torch2.13", ["__cuda >=13", "__glibc >=2.39"]),
+    ],
+)
+def test_the_printed_pixi_lines_solve_for_a_gpu_target(forge, target, needs):
+    # The boards' own glibc and CUDA, on this machine's CPU.
+    forge.variants(systems={name: {"platform": "linux-64"} for name in ("jp6", "spark")})
+    forge.recipe("app", requirements={"run": needs}, tests=[])
+    forge.env["MPIFORGE_TARGET"] = target
+    forge.run("build")
+    said = forge.run("publish", "team", "--min-level", "built").stderr
+    assert "List this channel first" in said
+    env = {name: value for name, value in forge.env.items() if not name.startswith("PIXI_")}
+    *setup, add = pixi_lines(said)
+    init = ["pixi", "init", "--channel", forge.vendor.as_uri()]
+    for words in (init, *setup, [*add, "--no-install"]):
+        subprocess.run([REPOSITORY / "pixiw", *words[1:]], cwd=forge.root, env=env, check=True)
+    assert "/team/linux-64/app-1.0" in (forge.root / "pixi.lock").read_text()
+
+
+def test_a_linked_package_is_mirrored_from_a_channel_with_a_password(built):
+    shutil.rmtree(built.recipes)
+    built.recipes.mkdir()
+    built.recipe("pytorch")
+    theirs = built.vendor_releases("pytorch")
+    built.recipe("app", needs=["pytorch ==1.0 ${{ pytorch_build }}"])
+    write_netrc(built.root)
+    with nginx(built.vendor, built.root / "nginx") as url:
+        rules = [{"match": {"system": "*"}, "variant": {"pytorch_build": "*"}}]
+        built.variants(channels=[url], rules=rules)
+        built.run("build", "--channel", "mixed")
+        built.recipe("pytorch", script="echo ours")
+        said = built.run("build", "pytorch", "--channel", "mixed").stderr
+        name = f"linux-64/pytorch-1.0-{theirs}.conda"
+        assert (built.root / "mixed" / name).read_bytes() == (built.vendor / name).read_bytes()
+        assert PASSWORD not in said
+
+        (built.root / "mixed" / name).write_bytes(b"cut")
+        built.run("build", "pytorch", "--channel", "mixed")
+        assert (built.root / "mixed" / name).read_bytes() == (built.vendor / name).read_bytes()
 
 
 def test_a_selector_of_a_killed_or_racing_publisher_stands_in_for_ours(built):

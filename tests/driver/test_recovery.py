@@ -1,6 +1,7 @@
 """Whatever stops a build, the channel stays valid and the next run goes on."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -156,7 +157,34 @@ def test_pruning_updates_the_index_and_a_cut_package_is_not_reused(forge):
     assert [entry["build"] for entry in forge.indexed()] == [new["build"]]
 
     (forge.channel / "linux-64" / new["file"]).write_bytes(b"")
-    assert "has changed since it was built" in forge.error("build", status=1)
+    (newest,) = forge.json("build")
+    assert [entry["build"] for entry in forge.indexed()] == [newest["build"]] != [new["build"]]
+
+
+def test_a_package_with_one_flipped_bit_is_built_again_with_its_dependents(built):
+    (path,) = built.channel.glob("linux-64/mid-*.conda")
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    assert "Run `mpiforge build`" in built.error("install", status=1)
+    done = built.run("build", "--json")
+    assert f"{path.name} is damaged" in done.stderr
+    numbers = {record["package"]: record["build_number"] for record in json.loads(done.stdout)}
+    assert numbers == {"zlow": 0, "mid": 1, "app": 1}
+    assert built.names() == ["app", "app", "mid", "zlow"]
+
+
+def test_a_cut_or_deleted_builder_is_installed_again(forge):
+    forge.recipe("app")
+    (forge.root / "cache/tools").unlink()
+    forge.run("plan")
+    (builder,) = forge.root.glob("cache/tools/*/bin/rattler-build")
+    size = builder.stat().st_size
+    for damage in (lambda: os.truncate(builder, size // 2), builder.unlink):
+        damage()
+        assert "done   install rattler-build" in forge.run("plan").stderr
+        assert builder.stat().st_size == size
+    assert "install rattler-build" not in forge.run("build").stderr
 
 
 def test_a_folder_of_the_users_is_never_taken_for_scratch_space(forge):

@@ -61,3 +61,8 @@ def test_each_system_installs_its_own_builds_with_conda_and_pixi(mixed, conda):
     again = mixed.run("build", "--target", FROM_VENDOR).stderr
     assert "start" not in again
     assert shlex.split(again.splitlines()[-1])[-1] == "mpiforge-system=*=one"
+    assert "List this channel first" in again
+
+    for system, target in {"one": FROM_VENDOR, "two": FROM_WHEEL}.items():
+        mixed.run("install", f"own-{system}", "app", "--target", target)
+        assert installed(mixed.root / f"own-{system}") == installed(mixed.root / system)

@@ -24,6 +24,8 @@ class Unpacked:
     # Paths inside the package, without its metadata.
     files: dict[str, Path]
     conda_requirements: tuple[str, ...] = ()
+    # Limits on packages that it does not need itself, such as the CUDA version.
+    conda_constraints: tuple[str, ...] = ()
     wheel_requirements: tuple[str, ...] = ()
     # Globs for libraries that the recipe says may be absent.
     optional_libraries: tuple[str, ...] = ()
@@ -88,6 +90,7 @@ def _conda(package: Path, folder: Path) -> Unpacked:
     return Unpacked(
         {name: path for name, path in _files(folder).items() if not name.startswith("info/")},
         conda_requirements=tuple(index.get("depends", ())),
+        conda_constraints=tuple(index.get("constrains", ())),
         optional_libraries=tuple(str(glob).rpartition("/")[2] for glob in optional),
         placeholders=tuple({p["prefix_placeholder"] for p in paths if "prefix_placeholder" in p}),
     )

@@ -44,6 +44,7 @@ def audit(
                 [*channels, *project.variants.channels],
                 target.platform,
                 conda.pretended(target),
+                constraints=package.conda_constraints,
             )
             conda.install(packages, prefix, target.platform)
             return {file.name: file for file in prefix.rglob("*.so*") if "stubs" not in file.parts}

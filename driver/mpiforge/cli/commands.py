@@ -1,22 +1,34 @@
 """One thin function for each command."""
 
+import os
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from mpiforge import archives, files, host, reports
+from mpiforge import archives, files, host, instructions, reports
 from mpiforge import build as building
 from mpiforge import fetch as fetching
+from mpiforge import install as installing
 from mpiforge import lint as linting
 from mpiforge.audit import run as auditing
 from mpiforge.cli import delivery, display
-from mpiforge.cli.options import UserPath, option, packages_argument, with_project
+from mpiforge.cli.options import (
+    Commands,
+    UserPath,
+    choosing_options,
+    option,
+    packages_argument,
+    with_project,
+)
 from mpiforge.errors import InputError
+from mpiforge.plan import Step
 from mpiforge.project import Project
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="mpiforge")
 def mpiforge() -> None:
     """Build a tested conda channel for distributed PyTorch over MPI."""
@@ -69,7 +81,46 @@ def build(project: Project, packages: tuple[str, ...], as_json: bool) -> None:
     for target in dict.fromkeys(step.package.target.id for step in steps):
         own = [step for step in steps if step.package.target.id == target]
         display.say(f"\n{target} is ready ({reports.level_of(own)}). Install it with:")
+        display.say(f"  {_own_install_line(project, target, own)}")
+        display.say(f"or with conda. {instructions.CHANNEL_ORDER}")
         display.say(f"  {building.install_line(project, own)}")
+
+
+def _own_install_line(project: Project, target: str, steps: Sequence[Step]) -> str:
+    # Under pixi, this program is on no PATH of the user's.
+    is_pixi = os.environ.get("PIXI_PROJECT_NAME") == "mpiforge"
+    settings = project.settings
+    same = [o for o in choosing_options(settings) if o.startswith(("--channel=", "--variants="))]
+    return shlex.join(
+        [
+            *(["./pixiw", "run"] if is_pixi else []),
+            *("mpiforge", "install", f"./{installing.DEFAULT_PREFIX}"),
+            *building.install_specs(project, steps),
+            *([f"--target={target}"] if settings.targets else []),
+            *same,
+        ]
+    )
+
+
+@mpiforge.command()
+@click.argument(
+    "prefix", type=UserPath(file_okay=False), default=installing.DEFAULT_PREFIX, required=False
+)
+@packages_argument
+@with_project
+def install(project: Project, prefix: Path, packages: tuple[str, ...], as_json: bool) -> None:
+    """Make or update an environment from the channel, without conda.
+
+    PREFIX is its folder, ./env by default. It gets this machine's target, or those packages of the
+    channel that are named. A PACKAGE may also be any of conda-forge's, and have a version.
+    """
+    done = installing.install(project, prefix, packages)
+    if as_json:
+        display.as_json(done.to_json())
+    for record in done.ours:
+        display.say(f"{record.package} {record.version} {record.build} ({record.level})")
+    display.say(f"\n{done.prefix} is ready. Use it with:")
+    display.say(f'  export PATH={shlex.quote(str(done.prefix / "bin"))}:"$PATH"')
 
 
 @mpiforge.command()
@@ -81,6 +132,7 @@ def test(project: Project, packages: tuple[str, ...], as_json: bool) -> int:
     for result in results:
         if result.failure:
             display.error(result.failure)
+            display.say("  Its level is now `built`, until `mpiforge test` passes.")
     rows = [result.to_json() for result in results]
     if as_json:
         display.as_json(rows)

@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from mpiforge import bundle as bundling
-from mpiforge import files
+from mpiforge import files, instructions
 from mpiforge import publish as publishing
 from mpiforge.cli import display
 from mpiforge.cli.options import (
+    Commands,
     UserPath,
     choice,
     choosing_options,
@@ -74,6 +75,8 @@ def publish(
     for offer in () if dry_run else outcome.offers:
         display.say(f"\n{offer.target} is published ({offer.level}). Install it with:")
         display.say("\n  ".join([f"  {offer.conda}\nor, in a pixi workspace:", *offer.pixi]))
+    if outcome.offers and not dry_run:
+        display.say(f"\n{instructions.CHANNEL_ORDER}")
     if address.scheme == "s3" and not (dry_run or url):
         display.say("\nBoth take the AWS credentials and AWS_ENDPOINT_URL. conda needs boto3.")
 
@@ -95,7 +98,7 @@ def bundle(project: Project, archive: Path, extra: tuple[str, ...], as_json: boo
         display.say(f"or, without conda:\n  {command}")
 
 
-@click.group()
+@click.group(cls=Commands)
 def export() -> None:
     """Make a wheel, a Dockerfile or a CI workflow."""
 

@@ -17,6 +17,14 @@ from mpiforge.settings import Settings
 Command = Callable[..., int | None]
 
 
+class Commands(click.Group):
+    """Lists each command with its whole first paragraph, which click would cut to one line."""
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        cmd.short_help = (cmd.help or "").partition("\n\n")[0]
+        super().add_command(cmd, name)
+
+
 class UserPath(click.Path):
     """A path in which ~ works even where no shell expanded it, as after `NAME=`."""
 

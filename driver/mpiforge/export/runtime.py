@@ -6,6 +6,7 @@ soname, and finds the others relative to itself.
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mpiforge import files
+from mpiforge import files, process
 from mpiforge.audit.elf import Binary, read_binary
 from mpiforge.audit.libraries import is_among
 from mpiforge.errors import MpiforgeError
@@ -61,6 +62,19 @@ class Runtime:
         unpacked = {name: self._packages[name]["extracted_package_dir"] for name in self._used}
         folders = {name: Path(folder, "info/licenses") for name, folder in unpacked.items()}
         return {name: folder for name, folder in folders.items() if folder.is_dir()}
+
+    def lacking_in_system(self) -> list[str]:
+        """Name the interface versions that this machine's `from_system` libraries lack."""
+        users = [
+            path
+            for path, binary in self._binaries.items()
+            if any(is_among(name, self.rules.from_system) for name in binary.needed)
+        ]
+        if not users:
+            return []
+        said = process.capture(["ldd", *users], env={"LC_ALL": "C"})
+        old = re.findall(r"([^/\s]+): version `(\S+)' not found", said.stdout + said.stderr)
+        return sorted({version for name, version in old if is_among(name, self.rules.from_system)})
 
     def search_path(self, binary: Path) -> str:
         return f"$ORIGIN/{os.path.relpath(self.folder / 'lib', binary.parent)}"

@@ -226,6 +226,12 @@ class _Maker:
             lambda arguments: self._tool("patchelf", *arguments),
         )
         runtime.assemble([record.package for record in carried])
+        if lacking := runtime.lacking_in_system():
+            self._project.progress.warn(
+                "the wheel needs newer system libraries for RoCE and InfiniBand than this machine "
+                f"has ({', '.join(lacking)}), and will use TCP until rdma-core is upgraded. An "
+                "environment from `mpiforge install` brings its own."
+            )
         for path in extensions:
             self._tool("patchelf", "--force-rpath", "--set-rpath", runtime.search_path(path), path)
 

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from mpiforge import files
 from mpiforge.errors import MpiforgeError
+from mpiforge.indexes import Entry
 from mpiforge.progress import ShowLine
 
 _MAX_RACES = 30
@@ -42,6 +43,12 @@ class Store(Shelf, Protocol):
     def create(self, name: str, original: Path, show: ShowLine) -> bool:
         """Return False, changing nothing, if the name is taken."""
 
+    def is_intact(self, name: str, entry: Entry, scratch: Path) -> bool:
+        """Whether the file holds what its index entry describes. A copy may go to `scratch`."""
+
+    def restore(self, name: str, original: Path, show: ShowLine) -> None:
+        """Write over a damaged file."""
+
     def swap(self, name: str, data: bytes, old: Document | None) -> bool:
         """Return False, changing nothing, if the file is no longer `old`."""
 
@@ -73,7 +80,3 @@ def sha256_of(shelf: Shelf, name: str, under: Path) -> str | None:
     with tempfile.TemporaryDirectory(prefix="compare-", dir=under) as scratch:
         copy = Path(scratch, "copy")
         return files.sha256(copy) if shelf.download(name, copy, lambda line: None) else None
-
-
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:.1f} MB"

@@ -7,8 +7,9 @@ from pathlib import Path
 from mpiforge import files
 from mpiforge.channel import Channel
 from mpiforge.errors import InputError
-from mpiforge.progress import ShowLine
-from mpiforge.stores.base import Document, megabytes
+from mpiforge.indexes import Entry
+from mpiforge.progress import ShowLine, megabytes
+from mpiforge.stores.base import Document
 
 
 class FolderStore:
@@ -39,15 +40,25 @@ class FolderStore:
         with Channel(self._root).lock(self._on_wait):
             if (self._root / name).exists():
                 return False
-            with (
-                files.replacing(self._root / name) as partial,
-                original.open("rb") as source,
-                partial.open("wb") as copy,
-            ):
-                while block := source.read(1 << 22):
-                    copy.write(block)
-                    show(megabytes(copy.tell()))
+            self._write(name, original, show)
         return True
+
+    def is_intact(self, name: str, entry: Entry, scratch: Path) -> bool:
+        return bool(files.sha256(self._root / name) == entry["sha256"])
+
+    def restore(self, name: str, original: Path, show: ShowLine) -> None:
+        with Channel(self._root).lock(self._on_wait):
+            self._write(name, original, show)
+
+    def _write(self, name: str, original: Path, show: ShowLine) -> None:
+        with (
+            files.replacing(self._root / name) as partial,
+            original.open("rb") as source,
+            partial.open("wb") as copy,
+        ):
+            while block := source.read(1 << 22):
+                copy.write(block)
+                show(megabytes(copy.tell()))
 
     def swap(self, name: str, data: bytes, old: Document | None) -> bool:
         with Channel(self._root).lock(self._on_wait):

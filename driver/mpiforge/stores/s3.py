@@ -17,9 +17,10 @@ from botocore.config import Config
 
 from mpiforge import files
 from mpiforge.errors import InputError, MpiforgeError
-from mpiforge.progress import ShowLine
+from mpiforge.indexes import Entry
+from mpiforge.progress import ShowLine, megabytes
 from mpiforge.stores.address import Address
-from mpiforge.stores.base import Document, megabytes
+from mpiforge.stores.base import Document, sha256_of
 
 _ATTEMPTS = 4
 _CONFIG = Config(
@@ -85,24 +86,37 @@ class S3Store:
             return self._copy(name, file, show) is not None
 
     def create(self, name: str, original: Path, show: ShowLine) -> bool:
-        md5 = base64.b64encode(bytes.fromhex(files.md5(original))).decode()
         for _ in range(_ATTEMPTS):
-            with _WatchedFile(original, show) as file:
-                if self._put(name, Body=file, ContentMD5=md5, IfNoneMatch="*"):
-                    return True
+            if self._upload(name, original, show, IfNoneMatch="*"):
+                return True
             # AWS also refuses a write that overlaps another, which may then fail too.
-            if self._exists(name):
+            if self._listing(name):
                 return False
         raise MpiforgeError(
             f"each of {_ATTEMPTS} uploads of {self.address}/{name} clashed with another",
             "Publish again when the other publishers have finished.",
         )
 
-    def _exists(self, name: str) -> bool:
+    def is_intact(self, name: str, entry: Entry, scratch: Path) -> bool:
+        # An ETag is the object's MD5, unless it is encrypted or was uploaded in parts.
+        if self._listing(name).get("ETag", "").strip('"') == entry.get("md5"):
+            return True
+        return bool(sha256_of(self, name, scratch) == entry["sha256"])
+
+    def restore(self, name: str, original: Path, show: ShowLine) -> None:
+        self._upload(name, original, show)
+
+    def _upload(self, name: str, original: Path, show: ShowLine, **condition: str) -> bool:
+        md5 = base64.b64encode(bytes.fromhex(files.md5(original))).decode()
+        with _WatchedFile(original, show) as file:
+            return self._put(name, Body=file, ContentMD5=md5, **condition)
+
+    def _listing(self, name: str) -> dict[str, Any]:
+        """Return what the bucket says of an object, or nothing if there is none."""
         key = self._prefix + name
         with self._explained():
             found = self._client.list_objects_v2(Bucket=self._bucket, Prefix=key, MaxKeys=1)
-        return any(entry["Key"] == key for entry in found.get("Contents", ()))
+        return next((entry for entry in found.get("Contents", ()) if entry["Key"] == key), {})
 
     def swap(self, name: str, data: bytes, old: Document | None) -> bool:
         condition = {"IfMatch": old.version} if old else {"IfNoneMatch": "*"}

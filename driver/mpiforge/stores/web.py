@@ -1,43 +1,22 @@
 """Reads a channel over HTTP, signing in as pixi and rattler-build would."""
 
-import asyncio
 import io
 import re
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from rattler import networking, package_streaming
+from rattler import networking
 
 from mpiforge import indexes
 from mpiforge.channel import RECORD_SUFFIX
+from mpiforge.download import ATTEMPTS, SIGN_IN, DownloadError, download
 from mpiforge.errors import MpiforgeError
 from mpiforge.progress import ShowLine
-from mpiforge.stores.base import Document, megabytes
+from mpiforge.stores.base import Document
 
-_ATTEMPTS = 3
-_STALL_SECONDS = 60
-_SIGN_IN = "Put the credentials in ~/.netrc, or sign in with `pixi auth login`."
 # A builder's own hash has seven digits, and ours has ten.
 _FOREIGN = re.compile(r"h[0-9a-f]{7}_\d+\.conda$")
-
-
-class _Writer:
-    def __init__(self, file: io.BufferedIOBase, show: ShowLine) -> None:
-        file.seek(0)
-        file.truncate()
-        self._file, self._show = file, show
-        self.count = 0
-        self.failure: OSError | None = None
-
-    def write(self, block: bytes) -> None:
-        try:
-            self.count += self._file.write(block)
-        except OSError as error:
-            self.failure = error
-            raise
-        self._show(megabytes(self.count))
 
 
 class WebShelf:
@@ -48,7 +27,7 @@ class WebShelf:
         *,
         headers: Mapping[str, str] | None = None,
         secret_address: str | None = None,
-        sign_in: str = _SIGN_IN,
+        sign_in: str = SIGN_IN,
     ) -> None:
         """`secret_address` is asked in place of `address`, and never shown."""
         self.address = address
@@ -56,10 +35,8 @@ class WebShelf:
         self._subdirs = list(dict.fromkeys(("noarch", *sorted(subdirs))))
         self._absent = {404}
         self._sign_in = sign_in
-        if headers or secret_address:
-            self._client = networking.Client(headers=dict(headers or {}))
-        else:
-            self._client = networking.Client([networking.AuthenticationMiddleware()])
+        has_own_sign_in = headers or secret_address
+        self._client = networking.Client(headers=dict(headers or {})) if has_own_sign_in else None
 
     def names(self) -> set[str]:
         """A web server has no listing: return what the indexes list, and each possible record."""
@@ -88,40 +65,16 @@ class WebShelf:
             return self._copy(name, file, show)
 
     def _copy(self, name: str, file: io.BufferedIOBase, show: ShowLine) -> bool:
-        for attempt in range(_ATTEMPTS):
-            time.sleep(attempt / 2)
-            writer = _Writer(file, show)
-            try:
-                asyncio.run(self._transfer(f"{self._asked}/{quote(name)}", writer))
-                return True
-            # py-rattler's errors share no base class. Their texts can hold an address's token.
-            except Exception as error:
-                status = status_in(str(error))
-            if writer.failure:
-                raise writer.failure
-            if status in self._absent:
+        try:
+            download(f"{self._asked}/{quote(name)}", file, show, self._client)
+        except DownloadError as error:
+            if error.status in self._absent:
                 return False
-            if status in (401, 403):
-                raise MpiforgeError(f"{self.address} refused access ({status})", self._sign_in)
-        cause = f"it answered {status}" if status else "no answer, or one that broke off"
-        raise MpiforgeError(
-            f"cannot read {self.address}/{name} in {_ATTEMPTS} tries: {cause}",
-            "Check the server, its certificate and the network, then run the same command.",
-        )
-
-    async def _transfer(self, url: str, writer: _Writer) -> None:
-        task = asyncio.ensure_future(
-            package_streaming.download_to_writer(self._client, url, writer)
-        )
-        while not task.done():
-            before = writer.count
-            await asyncio.wait([task], timeout=_STALL_SECONDS)
-            if not task.done() and writer.count == before:
-                raise TimeoutError
-        task.result()
-
-
-def status_in(message: str) -> int | None:
-    """Find the HTTP status in a message of rattler's, as in `(404 Not Found)` or `(HTTP 404)`."""
-    found = re.search(r"[( ]([45]\d\d)(?: [A-Z][a-z]|(?<=HTTP ...)\))", message)
-    return int(found[1]) if found else None
+            if error.status in (401, 403):
+                refusal = f"{self.address} refused access ({error.status})"
+                raise MpiforgeError(refusal, self._sign_in) from None
+            raise MpiforgeError(
+                f"cannot read {self.address}/{name} in {ATTEMPTS} tries: {error}",
+                "Check the server, its certificate and the network, then run the same command.",
+            ) from None
+        return True

@@ -1,0 +1,129 @@
+"""Makes or updates an environment from the channel, for a machine that has no conda."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpiforge import conda, files, host, instructions
+from mpiforge.errors import InputError
+from mpiforge.project import Project
+from mpiforge.records import Record
+from mpiforge.targets import Target
+
+DEFAULT_PREFIX = Path("env")
+
+
+@dataclass(frozen=True)
+class Environment:
+    prefix: Path
+    # The records of those of its packages that came from the channel.
+    ours: list[Record]
+
+    def to_json(self) -> dict[str, object]:
+        return {"prefix": str(self.prefix), "packages": [record.to_json() for record in self.ours]}
+
+
+def install(project: Project, prefix: Path, asked: Sequence[str]) -> Environment:
+    """Our packages move to their latest builds. All else stays, and changes only if it must."""
+    for spec in asked:
+        conda.check_spec(spec)
+    records = project.channel.contents().records
+    if not records or not project.channel.is_indexed():
+        state = "has a damaged package or index" if records else "holds no packages"
+        raise InputError(
+            f"{project.channel.root} {state}", "Run `mpiforge build` first, or pass --channel."
+        )
+    our_names = {record.package for record in records}
+    _check_prefix(prefix, our_names)
+    prefix = prefix.resolve()
+    target = _choose_target(project, records)
+    wanted = _specs(target, records, asked)
+
+    def wait() -> None:
+        project.progress.note(f"waiting for another install into {prefix}")
+
+    with files.locked(project.settings.cache / "install.lock", wait):
+        before = conda.installed(prefix)
+        # The channel decides which build of ours is next, whatever was asked for earlier.
+        kept = {n: n if n in our_names else s for n, s in conda.requests(before).items()}
+        specs = kept | wanted
+        with project.progress.step(f"solve {target.id}"):
+            solution = conda.solve(
+                list(specs.values()),
+                [*project.channel.urls(), *project.variants.channels],
+                target.platform,
+                conda.pretended(target),
+                with_pip=True,
+                preferred=[p for p in before if p.name.normalized not in {*our_names, *wanted}],
+            )
+        old, new = map(conda.python_series, (before, solution))
+        if old and old != new and "python" not in wanted:
+            raise InputError(
+                f"{prefix} has Python {old}, and these packages need {new}",
+                f"Name a new folder. Or add python={new}, and install pip's packages again.",
+            )
+        chosen = {package.file_name for package in solution}
+        ours = [r for r in records if r.file in chosen and r.subdir in (target.platform, "noarch")]
+        for record in ours:
+            project.channel.verify(record)
+        with project.progress.step(f"install {len(solution)} packages"):
+            # conda knows an environment by this file, and so does a run after an interrupted one.
+            (prefix / "conda-meta").mkdir(parents=True, exist_ok=True)
+            (prefix / "conda-meta/history").touch()
+            conda.install(solution, prefix, target.platform)
+            conda.note_requests(prefix, specs)
+    return Environment(prefix, instructions.in_order(ours))
+
+
+def _check_prefix(prefix: Path, our_names: set[str]) -> None:
+    is_environment = (prefix / "conda-meta").is_dir()
+    if not is_environment and str(prefix).partition("=")[0].lower() in our_names:
+        raise InputError(
+            f"{prefix} is a package, and the environment's folder comes first",
+            f"Run `mpiforge install ./{DEFAULT_PREFIX} {prefix}`, or give the folder's full path.",
+        )
+    if not is_environment and any(prefix.glob("*")):
+        raise InputError(
+            f"{prefix} holds other files, and is not a conda environment",
+            "Name a new or empty folder. For a venv that has PyTorch, use `mpiforge export wheel`.",
+        )
+    if prefix.resolve() == Path(sys.prefix).resolve():
+        raise InputError(f"mpiforge itself runs from {prefix}", "Name another folder.")
+
+
+def _choose_target(project: Project, records: Sequence[Record]) -> Target:
+    """Without --target, the channel's only target for this kind of machine is as good."""
+    target = project.one_target()
+    if target.platform != host.this_platform():
+        raise InputError(
+            f"{target.id} does not run on this machine",
+            "Copy the channel to that one and install there, or make a `mpiforge bundle`.",
+        )
+    built = {record.target for record in records}
+    fitting = [name for name in built if name.startswith(f"{target.system}-")]
+    if project.settings.targets or target.id in built or len(fitting) != 1:
+        return target
+    return next((other for other in project.variants.targets if other.id in fitting), target)
+
+
+def _specs(target: Target, records: Sequence[Record], asked: Sequence[str]) -> dict[str, str]:
+    """Return the specs to install, by name. A bare name of ours means the target's build."""
+    own = instructions.latest(target.id, records)
+    packages = [record for record in own if not record.selector]
+    named = set(map(conda.spec_name, asked)) & {r.package for r in records if not r.selector}
+    if not named and not packages:
+        raise InputError(
+            f"the channel holds nothing for {target.id}",
+            f"It has {', '.join(sorted({record.target for record in records}))}.",
+            "Run `mpiforge build` first, or pass --target.",
+        )
+    specs = {conda.spec_name(spec): spec for spec in asked}
+    for record in own:
+        is_implied = record.selector or not (named or record.optional)
+        if (
+            specs.get(record.package, record.package if is_implied else "").lower()
+            == record.package
+        ):
+            specs[record.package] = record.exact_spec
+    return specs
