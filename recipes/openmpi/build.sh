@@ -2,6 +2,8 @@
 set -euo pipefail
 # shellcheck source=recipes/common.sh
 source "$RECIPE_DIR/common.sh"
+# shellcheck source=recipes/autotools/autotools.sh
+source "$RECIPE_DIR/autotools/autotools.sh"
 
 find_cuda
 stub_for libcuda.so cuda.h cu
@@ -10,6 +12,8 @@ hwloc=$PREFIX
 [[ $BUNDLED_HWLOC == false ]] || hwloc=internal
 
 # Without HOME, as in a service, Open MPI stops and PMIx crashes. They only seek settings there.
+# https://github.com/open-mpi/ompi/blob/v5.0.10/opal/util/opal_environ.c#L267
+# https://github.com/openpmix/openpmix/blob/v5.0.11/src/util/pmix_environ.c#L241
 sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' \
   opal/util/opal_environ.c 3rd-party/openpmix/src/util/pmix_environ.c
 
@@ -34,18 +38,50 @@ flags=(
   --without-ugni --without-usnic --without-xpmem
 )
 
-configure "${flags[@]}"
+# configure uses one core for minutes. It finishes PMIx and PRRTE halfway, so they compile meanwhile.
+use_ccache
+configure "${flags[@]}" &
+configuring=$!
+for project in 3rd-party/{openpmix,prrte}; do
+  until grep -qs '^configure: exit 0' "$project/config.log"; do
+    kill -0 "$configuring" 2>/dev/null || break 2
+    sleep 0.5
+  done
+  make_ahead "$project/src"
+  quick_make -C "$project"
+done
+wait "$configuring"
 if ! grep -q 'define OPAL_CUDA_SUPPORT 1' opal/include/opal_config.h; then
   echo "error: configure dropped CUDA; it could not link the stub in $cuda_stubs"
   exit 1
 fi
 
-use_ccache
-make -j"$CPU_COUNT" CC="ccache $CC"
-make install
+# Each of MPI's 440 functions has a file of its own, and reading the headers is nine tenths of the
+# work. So they are compiled 110 to a file. A release in which that fails keeps its own way.
+join_bindings() (
+  cd ompi/mpi/c
+  local index=0 file
+  for file in $(make -s -f Makefile -f <(echo "list: ; @echo \$(libmpi_c_profile_la_SOURCES)") list); do
+    printf '#define FUNC_NAME %s_name\n#include "%s"\n#undef FUNC_NAME\n' "${file%.c}" "$file" \
+      >>"joined$((index / 110)).c"
+    index=$((index + 1))
+  done
+  local joined=(joined*.c)
+  local objects=("${joined[@]/%.c/.lo}")
+  quick_make AM_CPPFLAGS=-DOMPI_BUILD_MPI_PROFILING=1 "${objects[@]}" 2>/dev/null || exit 0
+  sed -i "s/^\(libmpi_c_profile_la_OBJECTS =\) .*[^\\]$/\1 ${objects[*]}/" Makefile
+)
+
+join_bindings
+make_ahead opal
+quick_make -C opal
+make_ahead ompi
+quick_make
+# Release tarballs bring the whole manual as HTML, which would be installed one file at a time.
+rm -rf docs/html/*
+quick_make install
 
 find "$PREFIX/lib" -name '*.la' -delete
-# Release tarballs bring the whole manual as HTML.
 rm -rf "$PREFIX"/share/doc/{openmpi,pmix,prrte}
 
 # The wrappers would otherwise call this build's compilers, which users do not have.

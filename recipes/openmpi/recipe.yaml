@@ -5,6 +5,14 @@ package:
 source:
   url: ${{ openmpi_url }}
   sha256: ${{ openmpi_sha256 }}
+  # Each file gives its reason. Later series have another PRRTE.
+  patches:
+    - if: match(openmpi_version, "5.0.*")
+      then:
+        - patches/forward-all-of-stdin.patch
+        - patches/name-opal-prefix.patch
+        - patches/oversubscribe-only-if-needed.patch
+        - patches/spread-over-hosts.patch
 
 build:
   script:

@@ -2,6 +2,8 @@
 set -euo pipefail
 # shellcheck source=recipes/common.sh
 source "$RECIPE_DIR/common.sh"
+# shellcheck source=recipes/autotools/autotools.sh
+source "$RECIPE_DIR/autotools/autotools.sh"
 
 find_cuda
 stub_for libcuda.so cuda.h cu
@@ -56,7 +58,7 @@ configure "${flags[@]}"
 echo 'all install:' >test/apps/Makefile
 
 use_ccache
-make -j"$CPU_COUNT" CC="ccache $CC" CXX="ccache $CXX"
+quick_make
 make install
 find "$PREFIX/lib" -name 'libuc*.la' -delete
 
