@@ -1,6 +1,8 @@
 """This process's place in the MPI job. MPI starts once, and outlives every process group."""
 
+import ctypes
 import json
+import os
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -8,7 +10,7 @@ from types import ModuleType, TracebackType
 
 import torch.distributed as dist
 
-from pytorch_mpi import extension, launcher, settings
+from pytorch_mpi import extension, installation, launcher, settings
 
 # After an uncaught exception, exit handlers and other threads get this long.
 _TIME_TO_EXIT = timedelta(seconds=1)
@@ -66,6 +68,7 @@ def join(timeout: timedelta, world_size: int = -1) -> Job:
             raise RuntimeError(obstacle)
         chosen = settings.read()
         _native = extension.load()
+        _warn_of_another_mpi()
         _native.start(timeout)
         _end_job_on_uncaught_exception(_native)
         _job = Job(_native, chosen, timeout)
@@ -78,6 +81,19 @@ def prepare_for_exit() -> None:
     """Keep the extension's threads out of an interpreter that is about to shut down."""
     if _native is not None:
         _native.prepare_for_exit()
+
+
+def _warn_of_another_mpi() -> None:
+    """Said beforehand, since Open MPI then loses its defaults, or fails and names no cause."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    for library in installation.find_loaded("libmpi")[:1]:
+        for name in installation.find_misleading(library):
+            # A wheel's libraries correct the variable as they load, unseen by Python.
+            if getenv(name.encode()) == os.environb[name.encode()]:
+                sys.stderr.write(
+                    "pytorch-mpi: warning: {}. {}\n".format(*installation.explain(name))
+                )
 
 
 def _end_job_on_uncaught_exception(native: ModuleType) -> None:

@@ -141,6 +141,28 @@ def test_a_plug_ins_library_is_missed_only_with_its_hardware(tmp_path):
         assert missing == ["libalways.so", *more]
 
 
+def test_a_system_library_that_is_too_old_for_a_plug_in_is_named(tmp_path, monkeypatch):
+    def link(output, code, *flags):
+        command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", output, *flags]
+        subprocess.run(command, input=code, text=True, cwd=tmp_path, check=True)
+
+    def install_verbs(version):
+        (tmp_path / "versions").write_text(f"IBVERBS_{version} {{ global: *; }};")
+        flags = ("-Wl,-soname,libibverbs.so.1", "-Wl,--version-script=versions")
+        link("libibverbs.so.1", "void ibv(void) {}", *flags)
+
+    (tmp_path / "ucx").mkdir()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    install_verbs("1.16")
+    link(
+        "ucx/libuct_ib.so.0", "void ibv(void); void f(void) { ibv(); }", "-L.", "-l:libibverbs.so.1"
+    )
+    assert libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True) == []
+    install_verbs("1.14")
+    missing = libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True)
+    assert missing == ["a newer libibverbs.so.1 (IBVERBS_1.16)"]
+
+
 LOADED = {"torch": "2.13", "cuda": "12.9", "mpirun": "/env/bin/mpirun", "has_gpu_driver": True}
 LOADED |= {
     "mpi": {"/env/lib/libmpi.so.40": "Open MPI"},

@@ -138,6 +138,14 @@ def test_another_mpirun_first_on_path(cluster, node1):
         assert_finds(cluster, "node1", "shadows ours: `mpirun` is /tmp/mpich", "Activate", env)
 
 
+def test_a_variable_that_leads_to_another_mpi(node1):
+    report = examine(node1, env={"OPAL_PREFIX": "/opt/hpcx/ompi"})
+    [finding] = report["findings"]
+    assert (report["healthy"], finding["severity"]) == (True, "warning")
+    assert finding["cause"].startswith("OPAL_PREFIX is /opt/hpcx/ompi")
+    assert "unset OPAL_PREFIX" in finding["remedy"]
+
+
 def test_another_mpi_library(cluster, node1):
     other = shutil.copy(cluster.prefix / "lib/libmpi.so.40", cluster.scratch)
     env = {"LD_PRELOAD": other, "LD_LIBRARY_PATH": f"{cluster.prefix}/lib"}

@@ -36,6 +36,42 @@ def test_ranks_get_torchruns_variables_in_the_order_of_the_file(cluster, node1):
     assert column(ranks, "NCCL_SOCKET_IFNAME") == ["=lan3", "=lan3", "=lan1", "=lan2"]
 
 
+@pytest.mark.parametrize("listed", ["w.{}.site.example", "10.77.0.{}"])
+def test_hosts_whose_names_differ_only_after_a_dot_get_their_own_ranks(cluster, node1, listed):
+    hosts = cluster.write("dotted", "\n".join(listed.format(number) for number in (1, 2, 3)))
+    with cluster.changing_all(lambda host: host.renamed("w.{}.site.example")):
+        done = node1.pytorch_mpi("run", "--hostfile", hosts, "show.py")
+        assert column(shown(done), "host") == [f"w.{number}.site.example" for number in (1, 2, 3)]
+        done = succeeded(node1.pytorch_mpi("run", "--hostfile", hosts, "all_reduce.py"))
+        assert done.stdout.count("of 3: [3.0, 3.0, 3.0, 3.0]") == 3
+
+
+def test_a_rank_that_mpirun_puts_on_another_host_ends_the_job(cluster, node1):
+    hosts = cluster.write("dotted", "w.1.site.example\nw.2.site.example\n")
+    env = {"PRTE_MCA_prte_keep_fqdn_hostnames": "0"}
+    with cluster.changing_all(lambda host: host.renamed("w.{}.site.example")):
+        done = node1.pytorch_mpi("run", "--hostfile", hosts, "show.py", env=env)
+    assert done.returncode == 1
+    assert "started rank 1 on w.1.site.example, and not on 10.77.0.2" in done.stderr
+
+
+def test_variables_that_lead_to_another_mpi_are_left_out_or_named(cluster, node1):
+    env = dict.fromkeys(("OPAL_PREFIX", "PMIX_PREFIX"), "/opt/hpcx/ompi")
+    bashrc = "cd /home/trainer; cp .bashrc kept; echo export OPAL_PREFIX=/opt/hpcx/ompi >>.bashrc"
+    python, mpirun = (cluster.prefix / "bin" / name for name in ("python", "mpirun"))
+    named = "OPAL_PREFIX is /opt/hpcx/ompi, which belongs to another MPI. Run `unset OPAL_PREFIX`"
+    with cluster.hosts[1].changed(bashrc, "cd /home/trainer; mv kept .bashrc"):
+        done = node1.pytorch_mpi("run", "--hostfile", "hosts", "all_reduce.py", env=env)
+        assert succeeded(done).stdout.count("of 3: [3.0, 3.0, 3.0, 3.0]") == 3
+        assert "OPAL_PREFIX" not in done.stderr
+        assert named in node1.run(mpirun, "--host", "node2", python, "all_reduce.py").stderr
+
+    line = succeeded(node1.pytorch_mpi("run", "--dry-run", "show.py", *env, env=env)).stdout
+    assert column(shown(node1.run("bash", "-c", line, env=env)), "OPAL_PREFIX") == [None]
+    plain = node1.run(mpirun, "true", env={"OPAL_PREFIX": "/opt/hpcx/ompi"})
+    assert (plain.returncode, named in plain.stderr) == (1, True)
+
+
 def test_arguments_reach_remote_ranks_unchanged(node1):
     ranks = shown(node1.pytorch_mpi("run", "--hostfile", "hosts", "show.py", *AWKWARD))
     assert column(ranks, "host") == ["node1", "node2", "node3"]

@@ -103,6 +103,15 @@ class Host:
         write = f"(echo 127.0.1.1 {self.name}; grep -vw {self.name} /etc/hosts) >/run/hosts"
         return self.changed(f"{write}; mount --bind /run/hosts /etc/hosts", "umount /etc/hosts")
 
+    def renamed(self, pattern):
+        """Every host is known by the pattern, filled in with its number."""
+        lines = "".join(f"{SUBNET}.{number} {pattern.format(number)}\\n" for number in (1, 2, 3))
+        write = (
+            f"(cat /etc/hosts; printf '{lines}') >/run/hosts; mount --bind /run/hosts /etc/hosts"
+        )
+        own = pattern.format(self.name.removeprefix("node"))
+        return self.changed(f"{write}; hostname {own}", f"umount /etc/hosts; hostname {self.name}")
+
     def firewall(self, rule):
         chain = "add chain inet t in { type filter hook input priority 0; }"
         return self.changed(f"nft 'add table inet t; {chain}; {rule}'", "nft delete table inet t")
@@ -225,6 +234,6 @@ class Testbed:
             subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", key], check=True)
         shutil.copy(home / ".ssh/id_ed25519.pub", home / ".ssh/authorized_keys")
         host_key = (scratch / "host_key.pub").read_text()
-        (home / ".ssh/known_hosts").write_text(f"*node*,{SUBNET}.* {host_key}")
+        (home / ".ssh/known_hosts").write_text(f"*node*,*.example,{SUBNET}.* {host_key}")
         for path in (home, *home.rglob("*")):
             os.chown(path, self.user, self.user)

@@ -1,4 +1,4 @@
-"""Which MPI and UCX this process has loaded, and what their plug-ins lack."""
+"""The versions of MPI's and UCX's libraries, and what their plug-ins lack."""
 
 import ctypes
 import os
@@ -9,12 +9,6 @@ from pathlib import Path
 
 _GPU_PLUGIN = re.compile("cuda|gpu|gdr")
 _RDMA_PLUGIN = re.compile(r"uct_(ib|rdmacm)")
-
-
-def find_loaded(stem: str) -> list[str]:
-    """Return the paths of the loaded libraries called `stem`.so, also as a wheel renames them."""
-    pattern = rf"(?m) (/.*/{stem}(?:-\w+)?\.so[.\d]*)$"
-    return sorted(set(re.findall(pattern, Path("/proc/self/maps").read_text())))
 
 
 def mpi_version(library: str) -> str:
@@ -31,7 +25,10 @@ def ucx_version(library: str) -> str:
 
 
 def find_missing(folder: Path, *, has_gpu: bool, has_rdma: bool) -> list[str]:
-    """Return the libraries that this hardware's plug-ins under `folder` need, and cannot find."""
+    """Return the libraries that this hardware's plug-ins under `folder` need, and cannot find.
+
+    One that is too old is named with the version of its interface that it lacks.
+    """
     plugins = [*folder.glob("openmpi/*.so"), *folder.glob("ucx/*.so.0")]
     needed = [each for each in plugins if has_gpu or not _GPU_PLUGIN.search(each.name)]
     needed = [each for each in needed if has_rdma or not _RDMA_PLUGIN.search(each.name)]
@@ -40,4 +37,6 @@ def find_missing(folder: Path, *, has_gpu: bool, has_rdma: bool) -> list[str]:
     listing = subprocess.run(
         ["ldd", *needed], capture_output=True, text=True, env=os.environ | {"LC_ALL": "C"}
     )
-    return sorted(set(re.findall(r"(\S+) => not found", listing.stdout)))
+    absent = re.findall(r"(\S+) => not found", listing.stdout)
+    old = re.findall(r"([^/\s]+): version `(\S+)' not found", listing.stdout + listing.stderr)
+    return sorted({*absent, *(f"a newer {name} ({version})" for name, version in old)})

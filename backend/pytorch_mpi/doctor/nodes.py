@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from pytorch_mpi import installation
 from pytorch_mpi.findings import Finding, Report, quotable
 from pytorch_mpi.launch import survey
 from pytorch_mpi.launch.interfaces import LOOPBACK
@@ -17,6 +18,8 @@ _LEAST_FREE_BYTES = 256 << 20
 
 def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.observe(launcher.name, "mpirun", f"Open MPI {ours.version}, {ours.path}")
+    for name in ours.misleading:
+        report.findings.append(Finding(launcher.name, name, *installation.explain(name), "warning"))
     found = shutil.which("mpirun")
     if found is None or Path(found).samefile(ours.path):
         return

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from pytorch_mpi import installation
 from pytorch_mpi.doctor import libraries
 from pytorch_mpi.launch import machine, protocol
 
@@ -27,7 +28,7 @@ def _load() -> bool:
     extension.load()
     has_gpu = bool(torch.cuda.is_available())
     has_rdma = any(Path("/sys/class/infiniband").glob("*"))
-    mpi, ucx = libraries.find_loaded("libmpi"), libraries.find_loaded("libucp")
+    mpi, ucx = installation.find_loaded("libmpi"), installation.find_loaded("libucp")
     _say(
         mpi={path: libraries.mpi_version(path) for path in mpi},
         ucx={path: libraries.ucx_version(path) for path in ucx},

@@ -146,7 +146,10 @@ def _judge_libraries(host: str, facts: Message) -> Iterator[Finding]:
             )
     if facts["missing"]:
         cause = f"plug-ins of MPI or UCX cannot load without {', '.join(facts['missing'])}"
-        remedy = "Install the system packages that have them, such as rdma-core for RoCE."
+        remedy = (
+            "Install or upgrade the system packages that have them, such as rdma-core for RoCE. "
+            "An environment from `mpiforge install` or conda brings its own rdma-core."
+        )
         yield Finding(host, "libraries", cause, remedy, "warning")
 
 

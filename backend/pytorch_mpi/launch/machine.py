@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pytorch_mpi import installation
 from pytorch_mpi.launch import interfaces
 from pytorch_mpi.launch.interfaces import Interface
 
@@ -77,11 +78,21 @@ def command_for_module(name: str) -> list[str]:
 
 def find_mpirun() -> str | None:
     """Prefer the one installed with this package, whether or not that folder is on PATH."""
+    return _own_mpirun() or shutil.which("mpirun")
+
+
+def find_misleading_variables() -> list[str]:
+    """An Open MPI that did not come with this package may well need such variables."""
+    own = _own_mpirun()
+    return installation.find_misleading(own) if own else []
+
+
+def _own_mpirun() -> str | None:
     is_users = Path(__file__).is_relative_to(site.getusersitepackages())
     scheme = "posix_user" if is_users else sysconfig.get_default_scheme()
     # The system's Python lies beside the system's MPI, and pip's scripts go elsewhere.
     own = f"{sysconfig.get_path('scripts', scheme)}{os.pathsep}{programs_folder()}"
-    return shutil.which("mpirun", path=own) or shutil.which("mpirun")
+    return shutil.which("mpirun", path=own)
 
 
 def _builds() -> dict[str, str]:

@@ -10,7 +10,7 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.launch import machine, rank
 from pytorch_mpi.launch.connection import SSH_OPTIONS, is_in_slurm_job
 from pytorch_mpi.launch.plan import Plan
-from pytorch_mpi.launch.protocol import JOB_VARIABLE
+from pytorch_mpi.launch.protocol import JOB_VARIABLE, PLACEMENT_VARIABLE
 from pytorch_mpi.launch.survey import Node
 
 # Open MPI maps 16 MiB for each rank. The rest is left to the DataLoaders.
@@ -21,27 +21,36 @@ _INSTALL = "Install pytorch-mpi with conda, which brings Open MPI, or put Open M
 class Mpirun(NamedTuple):
     path: str
     version: str
+    # The user's variables that it must not see.
+    misleading: Sequence[str] = ()
 
 
 def find() -> Mpirun:
     path = machine.find_mpirun()
     if path is None:
         raise CommandError("there is no mpirun in this environment or on PATH", _INSTALL)
+    misleading = machine.find_misleading_variables()
     try:
-        answer = subprocess.run([path, "--version"], capture_output=True, timeout=20)
+        command = [*_without(misleading), path, "--version"]
+        answer = subprocess.run(command, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CommandError(f"{path} does not run: {error}", _INSTALL) from None
     version = re.search(rb"\((?:Open MPI|OpenRTE)\) (\d\S*)", answer.stdout)
     if not version:
         raise CommandError(f"{path} is not a working mpirun of Open MPI", _INSTALL)
-    return Mpirun(path, version[1].decode())
+    return Mpirun(path, version[1].decode(), misleading)
+
+
+def _without(variables: Sequence[str]) -> list[str]:
+    """Part of the command, so that the line which --dry-run prints works too."""
+    return ["/usr/bin/env", *(f"--unset={name}" for name in variables)] if variables else []
 
 
 def command_line(
     mpirun: Mpirun, plan: Plan, command: Sequence[str], variables: Iterable[str]
 ) -> list[str]:
     """`variables` are named only, and take their values from mpirun's environment."""
-    words = [mpirun.path, "-n", str(sum(plan.ranks.values()))]
+    words = [*_without(mpirun.misleading), mpirun.path, "-n", str(sum(plan.ranks.values()))]
     if os.geteuid() == 0:
         words.append("--allow-run-as-root")
     words += [*_placement_options(plan), "--bind-to", "none"]
@@ -52,8 +61,12 @@ def command_line(
     words += _daemon_options(mpirun, plan)
 
     first = next(iter(plan.ranks))
-    master = {"MASTER_ADDR": plan.network[0].address, "MASTER_PORT": first.ports[0]}
-    exports = {name: f"{name}={value}" for name, value in master.items()}
+    facts = {
+        "MASTER_ADDR": plan.network[0].address,
+        "MASTER_PORT": first.ports[0],
+        PLACEMENT_VARIABLE: ",".join(map(str, plan.ranks.values())),
+    }
+    exports = {name: f"{name}={value}" for name, value in facts.items()}
     for export in (exports | {name: name for name in [*sorted(variables), JOB_VARIABLE]}).values():
         words += ["-x", export]
     return words + rank.command_for([interface.address for interface in plan.network], command)
@@ -110,9 +123,28 @@ def _daemon_options(mpirun: Mpirun, plan: Plan) -> list[str]:
     interfaces = ",".join(dict.fromkeys(interface.name for interface in plan.control_network))
     if mpirun.version.startswith(("3.", "4.")):
         flag, prefix, include, ssh = "--mca", "OMPI_MCA", "oob_tcp_if_include", "plm_rsh"
+        whole_names = "orte_keep_fqdn_hostnames"
     else:
         flag, prefix, include, ssh = "--prtemca", "PRTE_MCA", "prte_if_include", "plm_ssh"
+        whole_names = "prte_keep_fqdn_hostnames"
     # Without a tree, only this machine needs a key for the others.
     settings = {include: interfaces, f"{ssh}_no_tree_spawn": "1", f"{ssh}_args": ssh_options}
+    if _share_a_short_name(plan.nodes):
+        settings[whole_names] = "1"
     chosen = (item for item in settings.items() if f"{prefix}_{item[0]}" not in os.environ)
     return [word for name, value in chosen for word in (flag, name, value)]
+
+
+def _share_a_short_name(nodes: Sequence[Node]) -> bool:
+    """mpirun cuts names at their first dot, and takes equal results for one host.
+
+    It is told not to only then, since whole names need not match those that Slurm lists.
+    See https://github.com/open-mpi/ompi/issues/4732.
+    """
+    owners: dict[str, Node] = {}
+    names = ((name, node) for node in nodes for name in (node.name, node.machine.hostname))
+    return any(
+        owners.setdefault(name.partition(".")[0].lower(), node) is not node
+        for name, node in names
+        if not re.fullmatch(r"[\d.]+", name)
+    )

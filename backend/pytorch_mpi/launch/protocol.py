@@ -5,6 +5,8 @@ from typing import Any
 
 # In every process of a job, with the job's id as its value.
 JOB_VARIABLE = "PYTORCH_MPI_JOB"
+# How many ranks each node is meant to run, in rank order, as in 2,1,2.
+PLACEMENT_VARIABLE = "PYTORCH_MPI_PLACEMENT"
 # After a failure, mpirun gets this long to end the job by itself.
 GRACE_SECONDS = 3.0
 

@@ -36,6 +36,9 @@ def _activate_environment() -> None:
     os.environ["PATH"] = os.pathsep.join([folder, *others])
     if Path(sys.prefix, "conda-meta").is_dir():
         os.environ["CONDA_PREFIX"] = sys.prefix
+    # Each host's shell or image may set these anew.
+    for name in machine.find_misleading_variables():
+        del os.environ[name]
 
 
 def _choose_interface(addresses: list[str]) -> None:
@@ -50,6 +53,19 @@ def _choose_interface(addresses: list[str]) -> None:
         os.environ.setdefault("OMPI_MCA_btl_tcp_if_include", own.name)
     if own != interfaces.LOOPBACK:
         os.environ.setdefault("UCX_NET_DEVICES", own.roce_port or own.name)
+
+
+def _check_placement(addresses: list[str]) -> None:
+    """mpirun says nothing when it takes two hosts for one."""
+    counts = os.environ.get(protocol.PLACEMENT_VARIABLE, "").split(",")
+    nodes = [node for node, count in enumerate(counts) for _ in range(int(count or 0))]
+    rank = int(os.environ["RANK"])
+    if nodes and nodes[rank] != int(os.environ["GROUP_RANK"]):
+        sys.exit(
+            f"pytorch-mpi: mpirun started rank {rank} on {socket.gethostname()}, and not on "
+            f"{addresses[nodes[rank]]}\n  Unset any PRTE_MCA_* or OMPI_MCA_* variable about host "
+            "names or mapping, and give each host a name of its own."
+        )
 
 
 def _take_share_of_cores() -> None:
@@ -97,6 +113,7 @@ def main() -> None:
         os.environ.update({name: os.environ[source] for name, source in _TORCHRUN_NAMES.items()})
         _activate_environment()
         _choose_interface(addresses.split(","))
+        _check_placement(addresses.split(","))
         _take_share_of_cores()
         status = _run([word[1:] for word in words])
         with suppress(OSError):

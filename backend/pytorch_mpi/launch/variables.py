@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from pytorch_mpi.errors import InputError
-from pytorch_mpi.launch.protocol import JOB_VARIABLE
+from pytorch_mpi.launch.protocol import JOB_VARIABLE, PLACEMENT_VARIABLE
 
 # mpirun itself passes on OMPI_MCA_*.
 _FORWARDED = re.compile(
@@ -16,7 +16,8 @@ _FORWARDED = re.compile(
 def choose(options: Sequence[str]) -> dict[str, str]:
     """Return the settings of the job's libraries, and each NAME or NAME=VALUE in `options`."""
     chosen = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-    chosen.pop(JOB_VARIABLE, None)
+    for own in (JOB_VARIABLE, PLACEMENT_VARIABLE):
+        chosen.pop(own, None)
     for option in options:
         name, equals, value = option.partition("=")
         # A wrong word is not repeated, since it may be a secret that was meant as a value.
