@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import readme
 
 from mpiforge import tools
 from mpiforge.progress import Progress
 from mpiforge.settings import default_cache
-
-REPOSITORY = Path(__file__).resolve().parents[2]
 
 
 def driver(*arguments):
@@ -35,7 +34,7 @@ def records():
 
 @pytest.fixture(scope="session")
 def prefix(records):
-    """An environment installed from a copy of the channel, which is then deleted."""
+    """What the README's conda commands install from a copy of the channel; the copy then goes."""
     cache = Path(os.environ.get("MPIFORGE_CACHE") or default_cache())
     conda = tools.provision("conda-build", cache, Progress()).with_name("conda")
     # Not pytest's folder, which only its owner can enter.
@@ -45,15 +44,15 @@ def prefix(records):
         shutil.copytree(os.environ.get("MPIFORGE_CHANNEL", "channel"), home / "channel")
         (home / ".condarc").write_text("channels: [conda-forge]\n")
         env = os.environ | {"HOME": scratch, "CONDA_PKGS_DIRS": str(cache / "conda-packages")}
-        for words in (
-            ["create"],
-            ["install", "-c", "./channel", "pytorch-mpi"],
-            ["install", "mpi4py"],
-        ):
-            subprocess.run([conda, *words, "-qyp", home / "env"], cwd=home, env=env, check=True)
+        env |= {"CONDA_ENVS_PATH": scratch, "CONDA_ALWAYS_YES": "1", "CONDA_QUIET": "1"}
+        commands = f"""
+            eval "$({conda} shell.bash hook)"
+            {readme.block("conda install")}
+            conda install mpi4py"""
+        subprocess.run(["bash", "-ec", commands], cwd=home, env=env, check=True)
         shutil.rmtree(home / "channel")
-        shutil.copy(REPOSITORY / "examples/all_reduce.py", home)
-        yield home / "env"
+        shutil.copy(readme.REPOSITORY / "examples/all_reduce.py", home)
+        yield home / "mpi"
 
 
 @pytest.fixture

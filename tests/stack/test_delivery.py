@@ -11,7 +11,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import readme
 import servers
+from readme import REPOSITORY
 from roots import Root
 
 from mpiforge import tools
@@ -19,7 +21,6 @@ from mpiforge.progress import Progress
 
 pytestmark = pytest.mark.delivery
 
-REPOSITORY = Path(__file__).resolve().parents[2]
 EXAMPLE = REPOSITORY / "examples/all_reduce.py"
 DRIVER = [sys.executable, "-m", "mpiforge"]
 FOUR_RANKS = ["mpirun", "-n", "4", "python", EXAMPLE.name]
@@ -43,6 +44,11 @@ def printed(program, *arguments, **options):
     """Run the driver, and return the commands for this program that it ends with."""
     said = call([*DRIVER, *arguments], **options).stderr
     return [shlex.split(line) for line in re.findall(rf"^  ({program} .*)", said, re.M)]
+
+
+def clone(destination):
+    unwanted = shutil.ignore_patterns(".git", ".pixi", "pixi.lock", "build", "channel", "env")
+    shutil.copytree(REPOSITORY, destination, ignore=unwanted, symlinks=True)
 
 
 @pytest.fixture
@@ -99,8 +105,7 @@ def test_conda_installs_from_nginx_with_a_password(conda, env, folder, records):
 def test_a_fresh_clone_compiles_nothing(s3, env, folder, records):
     address, env = f"s3://{s3.new_bucket()}/team", env | s3.env
     printed("conda", "publish", address, env=env)
-    unwanted = shutil.ignore_patterns(".git", ".pixi", "pixi.lock", "build", "channel")
-    shutil.copytree(REPOSITORY, folder / "clone", ignore=unwanted, symlinks=True)
+    clone(folder / "clone")
     env.pop("MPIFORGE_CHANNEL", None)
     env.pop("RATTLER_CACHE_DIR", None)
     env |= {"MPIFORGE_CACHE": str(folder / "cache"), "XDG_CACHE_HOME": str(folder / "caches")}
@@ -168,6 +173,27 @@ def test_the_dockerfiles_commands_make_a_root_that_runs_the_example(bundle, root
         else:
             assert (keyword, rest) == ("FROM", "--platform=linux/amd64 debian:12-slim")
     check_example(call(root.command(*FOUR_RANKS)))
+
+
+def test_the_readmes_commands_need_neither_root_nor_conda_nor_pip(root, env, records):
+    root.install("python3")
+    root.install("ca-certificates")
+    trusted = "etc/ssl/certs/ca-certificates.crt"
+    shutil.copyfile(Path("/", trusted), root.path / trusted)
+    for absent in ("import pip", "import ensurepip"):
+        call(root.command("python3", "-c", absent), succeeds=False)
+    call(root.command("sh", "-c", "useradd --create-home owner; rm -r /var/lib/apt/lists/*"))
+    clone(root.path / "home/owner/mpiforge")
+    call(root.command("chown", "-R", "owner", "/home/owner"))
+    # Only the compiling is left out, which `records` has done.
+    call([*DRIVER, "publish", root.path / "srv/team"], env=env)
+    root.env |= {"HOME": "/home/owner", "MPIFORGE_REUSE": "/srv/team", "PIP_CERT": f"/{trusted}"}
+    root.env |= {name: env[name] for name in env.keys() & {"MPIFORGE_SOURCES"}}
+    as_owner = ["setpriv", "--reuid=owner", "--regid=owner", "--init-groups"]
+    done = call(
+        root.command(*as_owner, "bash", "-ec", f"cd ~/mpiforge\n{readme.block('build-all')}")
+    )
+    assert sorted(done.stdout.splitlines()) == FOUR_SIXES
 
 
 @pytest.fixture
