@@ -13,7 +13,7 @@ ENVIRONMENT = {
     "CONDA_CHANNEL_PRIORITY": "strict",
     "NO_COLOR": "1",
 }
-# Printed once the builder has installed a step's packages, and so needs their cache no more.
+# Printed with a script's first output. By then the builder needs the package cache no more.
 SCRIPT_STARTS = "==> Running build script"
 
 
@@ -48,21 +48,3 @@ def test_command(builder: Path, package: Path, output: Path, channels: Sequence[
         f"--package-file={package}",
         f"--output-dir={output}",
     ]
-
-
-def lend_cache(packages: Path, folder: Path, tested: str) -> dict[str, str]:
-    """Return the variable with which a test finds the `packages` that are downloaded already.
-
-    `rattler-build test` 0.63 reads its package cache only if that is read-only, and otherwise
-    downloads everything again, PyTorch included. So it gets a read-only folder of links.
-    """
-    (folder / "pkgs").mkdir(parents=True)
-    for entry in packages.parent.glob("*"):
-        if entry != packages:
-            (folder / entry.name).symlink_to(entry.absolute())
-    for entry in packages.glob("[!.]*"):
-        # An earlier build of the same name must not be tested in its place.
-        if entry.name.removesuffix(".lock") != tested:
-            (folder / "pkgs" / entry.name).symlink_to(entry.absolute())
-    (folder / "pkgs").chmod(0o555)
-    return {"RATTLER_CACHE_DIR": str(folder)}

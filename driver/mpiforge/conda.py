@@ -176,7 +176,7 @@ def install(
             show_progress=False,
             alternative_target_prefix=written_prefix,
             client=_client(),
-            package_cache=rattler.PackageCache.new_layered([package_cache()], False, validation),
+            package_cache=rattler.PackageCache.new_layered([_package_cache()], False, validation),
         ),
         f"cannot install into {prefix}",
         _NETWORK_REMEDY,
@@ -207,11 +207,21 @@ def note_requests(prefix: Path, specs: Mapping[str, str]) -> None:
 def requests(packages: Sequence[rattler.PrefixRecord]) -> dict[str, str]:
     """Return, by name, the specs that keep an environment's packages in it.
 
-    Not every installer notes what was asked for, so a package that nothing needs counts too.
+    Not every installer notes what was asked for, so a package that the others do not bring counts
+    too: one that nothing needs, or one of several that need only each other.
     """
-    needed = {spec_name(spec) for package in packages for spec in package.depends}
-    unneeded = {name: name for p in packages if (name := p.name.normalized) not in needed}
-    return unneeded | {spec_name(spec): spec for p in packages for spec in p.requested_specs}
+    specs = {
+        spec_name(spec): spec
+        for package in packages
+        for spec in filter(None, (package.requested_spec, *package.requested_specs))
+        if spec != "None"
+    }
+    needs = {p.name.normalized: set(map(spec_name, p.depends)) for p in packages}
+    brought = {*specs, *(needs.keys() - set().union(*needs.values()))}
+    roots = set(brought)
+    while more := {name for user in brought for name in needs.get(user, ())} - brought:
+        brought |= more
+    return {name: name for name in roots | (needs.keys() - brought)} | specs
 
 
 def python_series(packages: Sequence[rattler.RepoDataRecord]) -> str | None:
@@ -220,7 +230,7 @@ def python_series(packages: Sequence[rattler.RepoDataRecord]) -> str | None:
     return next((".".join(version.split(".")[:2]) for version in versions), None)
 
 
-def package_cache() -> Path:
+def _package_cache() -> Path:
     """Return the folder that rattler-build and pixi use too."""
     shared = settings.user_caches() / "rattler/cache"
     return Path(os.environ.get("RATTLER_CACHE_DIR") or shared, "pkgs")

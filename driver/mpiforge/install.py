@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpiforge import conda, files, host, instructions
@@ -38,7 +38,7 @@ def install(project: Project, prefix: Path, asked: Sequence[str]) -> Environment
     _check_prefix(prefix, our_names)
     prefix = prefix.resolve()
     target = _choose_target(project, records)
-    wanted = _specs(target, records, asked)
+    wanted, limits = _specs(target, records, asked)
 
     def wait() -> None:
         project.progress.note(f"waiting for another install into {prefix}")
@@ -54,11 +54,12 @@ def install(project: Project, prefix: Path, asked: Sequence[str]) -> Environment
                 [*project.channel.urls(), *project.variants.channels],
                 target.platform,
                 conda.pretended(target),
+                constraints=limits,
                 with_pip=True,
                 preferred=[p for p in before if p.name.normalized not in {*our_names, *wanted}],
             )
         old, new = map(conda.python_series, (before, solution))
-        if old and old != new and "python" not in wanted:
+        if old and new and old != new and "python" not in wanted:
             raise InputError(
                 f"{prefix} has Python {old}, and these packages need {new}",
                 f"Name a new folder. Or add python={new}, and install pip's packages again.",
@@ -107,23 +108,33 @@ def _choose_target(project: Project, records: Sequence[Record]) -> Target:
     return next((other for other in project.variants.targets if other.id in fitting), target)
 
 
-def _specs(target: Target, records: Sequence[Record], asked: Sequence[str]) -> dict[str, str]:
-    """Return the specs to install, by name. A bare name of ours means the target's build."""
-    own = instructions.latest(target.id, records)
-    packages = [record for record in own if not record.selector]
-    named = set(map(conda.spec_name, asked)) & {r.package for r in records if not r.selector}
-    if not named and not packages:
+def _specs(
+    target: Target, records: Sequence[Record], asked: Sequence[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Return the specs to install, by name, and the constraints that keep to the target's builds.
+
+    A package of ours that is named with a version is the user's own choice, and lifts those.
+    """
+    specs = {conda.spec_name(spec): spec for spec in asked}
+    named = specs.keys() & {record.package for record in records if not record.selector}
+    bare = {name for name in named if specs[name].lower() == name}
+    # A record names only the first target that it was built for.
+    shared = [
+        replace(r, target=target.id) if r.configuration.items() <= target.variant.items() else r
+        for r in records
+    ]
+    own = instructions.latest(target.id, shared if named else records)
+    built = {record.package for record in own if not record.selector}
+    if bare - built or not (named or built):
+        what = f"no {' or '.join(sorted(bare - built))}" if named else "nothing"
         raise InputError(
-            f"the channel holds nothing for {target.id}",
-            f"It has {', '.join(sorted({record.target for record in records}))}.",
+            f"the channel holds {what} for {target.id}",
+            f"It has packages for {', '.join(sorted({record.target for record in records}))}.",
             "Run `mpiforge build` first, or pass --target.",
         )
-    specs = {conda.spec_name(spec): spec for spec in asked}
     for record in own:
-        is_implied = record.selector or not (named or record.optional)
-        if (
-            specs.get(record.package, record.package if is_implied else "").lower()
-            == record.package
-        ):
+        if record.package in bare:
             specs[record.package] = record.exact_spec
-    return specs
+        elif record.selector or not (named or record.optional):
+            specs.setdefault(record.package, record.exact_spec)
+    return specs, [r.exact_spec for r in own if not r.selector] if bare == named else []

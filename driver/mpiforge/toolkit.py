@@ -19,7 +19,7 @@ def check(package: Package) -> None:
             "configure scripts break on spaces and special characters.",
             "Pass --cuda-home with a link to it that has a plain path.",
         )
-    flavour = home / "targets" / variant.get("cuda_target", "")
+    flavour = home / "targets" / target.variant.get("cuda_target", "")
     if not flavour.is_dir() and flavour.parent.is_dir():
         raise InputError(
             f"the toolkit in {home} is not for {target.id}",

@@ -15,8 +15,7 @@ _PINS = {
     "conda-build": ("conda-build ==26.3.0", "conda ==26.7.3", "python 3.12.*", _RATTLER_BUILD),
     "qemu-execve-aarch64": ("qemu-execve-aarch64 ==10.2.2", "sysroot_linux-aarch64 2.39.*"),
 }
-# Written last. It gives the size of each installed file.
-_SIZES = ".complete"
+_COMPLETE = ".complete"
 
 
 def provision(tool: str, cache: Path, progress: Progress) -> Path:
@@ -31,25 +30,31 @@ def environment(tool: str, pins: Sequence[str], cache: Path, progress: Progress)
     if not _is_whole(prefix):
         with progress.step(f"install {tool}"), files.locked(prefix.with_suffix(".lock")):
             if not _is_whole(prefix):
+                packages = conda.solve(pins, ["conda-forge"], host.this_platform(), {})
                 was_damaged = prefix.exists()
                 files.remove_tree(prefix)
-                packages = conda.solve(pins, ["conda-forge"], host.this_platform(), {})
                 # Its files are hard links into the package cache, which shares their damage.
                 conda.install(packages, prefix, host.this_platform(), check_cache=was_damaged)
-                files.write_text(prefix / _SIZES, json.dumps(_sizes(prefix)))
+                (prefix / _COMPLETE).touch()
     return prefix
 
 
-def _sizes(prefix: Path) -> dict[str, int]:
-    paths = (prefix / name for package in conda.installed(prefix) for name in package.files)
-    # Python rewrites its bytecode.
-    kept = (path for path in paths if path.suffix != ".pyc" and path.is_file())
-    return {str(path.relative_to(prefix)): path.stat().st_size for path in kept}
-
-
 def _is_whole(prefix: Path) -> bool:
+    """Whether each installed file is there, with the size that the installer noted."""
     try:
-        sizes = json.loads((prefix / _SIZES).read_bytes())
-        return all((prefix / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        packages = [json.loads(path.read_bytes()) for path in prefix.glob("conda-meta/*.json")]
+        return (
+            (prefix / _COMPLETE).exists()
+            and bool(packages)
+            and all(
+                (prefix / file["_path"]).stat().st_size == file["size_in_bytes"]
+                for package in packages
+                for file in package["paths_data"]["paths"]
+                # Python rewrites its bytecode, and a later package may write over a file.
+                if file["path_type"] == "hardlink"
+                and not file["_path"].endswith(".pyc")
+                and "original_path" not in file
+            )
+        )
+    except (OSError, ValueError, LookupError):
         return False

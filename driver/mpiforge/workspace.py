@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,9 +141,7 @@ class Workspace:
         )
         log = Log(self.log_path(step))
         jobs = self.project.settings.jobs or capacity.measure().cores
-        lent = self._output(step) / "cache"
-        cache = builders.lend_cache(conda.package_cache(), lent, step.record.stem)
-        self._run("test", step, command, log, jobs, variables=cache)
+        self._run("test", step, command, log, jobs)
         if step.package.target.platform != host.this_platform():
             return "emulated"
         return "gpu-tested" if _GPU_MARK in log.lines() else "tested"
@@ -180,7 +178,6 @@ class Workspace:
         log: Log,
         jobs: int,
         watch: ShowLine = lambda line: None,
-        variables: Mapping[str, str] | None = None,
     ) -> None:
         name = f"{step.record.package} {step.record.version}"
         pretended = conda.pretended(step.package.target)
@@ -193,7 +190,6 @@ class Workspace:
             "TMPDIR": str(self.root / "tmp"),
             "CPU_COUNT": str(jobs),
             "CCACHE_DIR": str(self._ccache()),
-            **(variables or {}),
         }
         if step.package.target.platform != host.this_platform():
             qemu = self.project.tool("qemu-execve-aarch64")

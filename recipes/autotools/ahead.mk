@@ -11,3 +11,10 @@ ahead: $(early:%=ahead/%) $(foreach library,$(LTLIBRARIES),$($(subst -,_,$(subst
 $(patsubst %,ahead/%,$(filter-out mca/common% mpi/%,$(filter mca/%,$(early)))): $(shared:%=ahead/%)
 $(early:%=ahead/%): ahead/%:
 	$(MAKE) -C $*
+
+# GCC ignores a precompiled header that was made with a macro which only this folder defines.
+precompile = $(filter-out $(filter -D%,$(AM_CPPFLAGS) $(AM_CFLAGS)),$(COMPILE)) -fPIC -DPIC
+# ccache takes the sum for the header's content, since GCC's output differs each time.
+%.h.gch: %.h
+	@$(precompile) -E -dD $< | sha256sum >$@.sum
+	$(AM_V_CC)CCACHE_DISABLE=1 $(precompile) -x c-header $< -o $@

@@ -7,9 +7,17 @@ quick_make() {
     LIBTOOL="sh $RECIPE_DIR/autotools/libtool.sh \$(top_builddir)/libtool" "$@"
 }
 
-# make_ahead FOLDER: does the part of its work that can go side by side. What fails here, for want
-# of a file that is not made yet or for good, is left to the ordinary make that must follow.
-make_ahead() {
-  quick_make -C "$1" --keep-going -f Makefile -f "$RECIPE_DIR/autotools/ahead.mk" ahead 2>/dev/null ||
-    true
-}
+# make_ahead FOLDER HEADER...: does the part of its work that can go side by side. The headers are
+# precompiled: they are those that most of its files read, which is half the work for a small one.
+# What fails here, for good or for want of another file, is left to the ordinary make that must follow.
+make_ahead() (
+  cd "$1" || exit
+  shift
+  local ahead=(quick_make --keep-going -f Makefile -f "$RECIPE_DIR/autotools/ahead.mk")
+  printf '#include "%s"\n' "$@" >precompiled.h
+  if "${ahead[@]}" precompiled.h.gch; then
+    export PRECOMPILED=$PWD/precompiled.h
+    export CCACHE_PCH_EXTSUM=1 CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_COMPILERTYPE=gcc
+  fi
+  "${ahead[@]}" ahead || true
+) 2>/dev/null

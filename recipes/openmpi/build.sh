@@ -42,14 +42,20 @@ flags=(
 use_ccache
 configure "${flags[@]}" &
 configuring=$!
-for project in 3rd-party/{openpmix,prrte}; do
-  until grep -qs '^configure: exit 0' "$project/config.log"; do
-    kill -0 "$configuring" 2>/dev/null || break 2
+once_configured() {
+  until grep -qs '^configure: exit 0' "$1/config.log"; do
+    kill -0 "$configuring" 2>/dev/null || return
     sleep 0.5
   done
-  make_ahead "$project/src"
-  quick_make -C "$project"
-done
+}
+if once_configured 3rd-party/openpmix; then
+  [[ $hwloc != internal ]] || quick_make -C 3rd-party/hwloc-*/
+  make_ahead 3rd-party/openpmix/src src/include/pmix_{config,globals}.h
+  quick_make -C 3rd-party/openpmix
+fi
+if once_configured 3rd-party/prrte; then
+  make_ahead 3rd-party/prrte/src prte_config.h src/runtime/prte_globals.h
+fi
 wait "$configuring"
 if ! grep -q 'define OPAL_CUDA_SUPPORT 1' opal/include/opal_config.h; then
   echo "error: configure dropped CUDA; it could not link the stub in $cuda_stubs"
@@ -73,9 +79,10 @@ join_bindings() (
 )
 
 join_bindings
-make_ahead opal
+quick_make -C 3rd-party
+make_ahead opal opal_config.h opal/{class/opal_free_list,datatype/opal_convertor,util/proc}.h
 quick_make -C opal
-make_ahead ompi
+make_ahead ompi ompi_config.h ompi/{communicator/communicator,datatype/ompi_datatype,op/op}.h
 quick_make
 # Release tarballs bring the whole manual as HTML, which would be installed one file at a time.
 rm -rf docs/html/*
@@ -93,6 +100,12 @@ sed -i --follow-symlinks 's/^compiler=.*/compiler=c++/' \
 for defaults in openmpi-mca-params.conf prte-mca-params.conf; do
   cat "$RECIPE_DIR/$defaults" >>"$PREFIX/etc/$defaults"
 done
+
+# PRRTE 3.0.13 renamed both settings, and reads the old names after a user's variables.
+if grep -q '"mapby"' 3rd-party/prrte/src/mca/rmaps/base/rmaps_base_frame.c; then
+  sed -i 's/^rmaps_default_mapping_policy/mapby/; s/^hwloc_default_binding_policy/bindto/' \
+    "$PREFIX/etc/prte-mca-params.conf"
+fi
 
 if [[ $CUDA_IPC == false ]]; then
   printf '\n# Jetson boards have no CUDA IPC.\nbtl_smcuda_use_cuda_ipc = 0\n' \

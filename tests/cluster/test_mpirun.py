@@ -108,6 +108,7 @@ def test_limits_on_oversubscription_hold(cluster, node1, ours):
     [
         ("-np 2 --bind-to core", {}),
         ("-np 2 --bind-to none", {}),
+        ("-np 4 --map-by core:oversubscribe --bind-to core:overload-allowed", {}),
         ("-np 2", {"PRTE_MCA_hwloc_default_binding_policy": "core"}),
         ("-np 1 --map-by slot:PE=1", {}),
         ("-np 1 --map-by slot:PE=2", {}),

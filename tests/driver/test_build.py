@@ -69,7 +69,7 @@ def test_conda_update_follows_a_rebuild_and_an_undone_edit(chain, conda):
 def test_two_targets_share_packages_and_each_gets_its_own_install_line(chain):
     done = chain.run("build", "--target", TARGET, "--target", OTHER_PYTHON)
     assert chain.names() == ["app", "app", "mid", "zlow"]
-    assert re.findall(r"app=1.0=(py\d+)_", done.stderr) == ["py312", "py311"]
+    assert re.findall(r"conda install .* app=1.0=(py\d+)_", done.stderr) == ["py312", "py311"]
     assert {action for _, action in chain.actions("--target", "x86cpu-cu129-py31[12]*.13")} == {
         "reuse"
     }
@@ -132,7 +132,8 @@ def test_the_next_steps_packages_are_fetched_during_this_build(forge):
     build = forge.vendor_releases("heavy")
     cached = Path(forge.env["RATTLER_CACHE_DIR"], f"pkgs/heavy-1.0-{build}")
     shutil.rmtree(cached, ignore_errors=True)
-    forge.recipe("first", script=f"timeout 60 sh -c 'until test -e {cached}; do sleep 0.1; done'")
+    wait = f"timeout 60 sh -c 'until test -e {cached}; do sleep 0.1; done'"
+    forge.recipe("first", script=f"echo compiling; {wait}")
     forge.recipe("second", needs=["first", "heavy"])
     forge.run("build")
     assert forge.names() == ["first", "second"]

@@ -1,5 +1,6 @@
 """`mpiforge install`, on tiny real packages."""
 
+import json
 import shlex
 import subprocess
 
@@ -28,6 +29,32 @@ def test_the_target_is_installed_and_then_follows_a_rebuild(built):
 def test_a_named_package_of_ours_brings_only_what_it_needs(built):
     built.run("install", "small", "MID")
     assert installed(built.root / "small").keys() == {"zlow", "mid"}
+
+
+def test_a_package_that_serves_all_targets_comes_with_this_targets_builds(built):
+    build = {"noarch": "generic", "script": "mkdir $PREFIX/share; touch $PREFIX/share/plugin"}
+    built.recipe("plugin", build=build, requirements={"run": ["app"]})
+    built.run("build")
+    built.run("build", "--target", OTHER_PYTHON)
+    built.run("install", "env", "plugin")
+    assert (built.root / "env/share/python").read_text() == "3.12\n"
+    built.run("install", "shared", "mid", "--target", OTHER_PYTHON)
+    assert installed(built.root / "shared").keys() == {"zlow", "mid"}
+
+
+def test_packages_that_need_only_each_other_stay(built):
+    built.recipe("hen")
+    built.vendor_releases("hen")
+    built.recipe("egg", requirements={"run": ["hen"]})
+    built.vendor_releases("egg")
+    built.run("install", "env", "egg")
+    # As an older conda leaves itself and its solver.
+    for name, other in ("hen", "egg"), ("egg", "hen"):
+        (path,) = built.root.glob(f"env/conda-meta/{name}-*.json")
+        note = json.loads(path.read_text()) | {"depends": [other], "requested_specs": []}
+        path.write_text(json.dumps(note))
+    built.run("install")
+    assert installed(built.root / "env").keys() == {"zlow", "mid", "app", "hen", "egg"}
 
 
 @pytest.mark.parametrize("installer", ["mpiforge", "conda"])
@@ -85,6 +112,7 @@ def test_the_printed_lines_install_and_find_each_target(built):
         (["env", "https://example.invalid/a.conda"], 2, "expected a package's name"),
         (["env", "absent"], 1, "cannot solve"),
         (["env", "--target", "x86gpu-cu129-py312-torch2.13"], 2, "holds nothing for x86gpu"),
+        (["env", "app", "--target", OTHER_PYTHON], 2, f"holds no app for {OTHER_PYTHON}"),
         (["env", "--target", "jp6-cu129-py312-torch2.10"], 2, "does not run on this machine"),
     ],
 )

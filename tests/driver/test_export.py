@@ -14,6 +14,10 @@ import servers
 import yaml
 from forge import OTHER_PYTHON, REPOSITORY, TARGET, installed
 
+from mpiforge.export.runtime import Runtime
+from mpiforge.settings import DATA
+from mpiforge.variants import load_variants
+
 pytestmark = pytest.mark.delivery
 
 
@@ -262,3 +266,27 @@ def test_the_workflows_commands_build_each_package_once_and_publish_all(built, s
     compiled, said = actions.run(workflow)
     assert compiled == []
     assert "Sent 0 of" in said
+
+
+def test_system_libraries_that_are_too_old_for_the_wheel_are_named(tmp_path, monkeypatch):
+    def link(output, code, *flags):
+        command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", output, *flags]
+        subprocess.run(command, input=code, text=True, cwd=tmp_path, check=True)
+
+    def install_verbs(version):
+        (tmp_path / "versions").write_text(f"IBVERBS_{version} {{ global: *; }};")
+        flags = ("-Wl,-soname,libibverbs.so.1", "-Wl,--version-script=versions")
+        link("libibverbs.so.1", "void ibv(void) {}", *flags)
+
+    for folder in ("lib", "conda-meta"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    install_verbs("1.16")
+    link("lib/libib.so", "void ibv(void); void f(void) { ibv(); }", "-L.", "-l:libibverbs.so.1")
+    (tmp_path / "conda-meta/ucx.json").write_text('{"name": "ucx", "files": ["lib/libib.so"]}')
+    rules = load_variants(DATA / "variants").exports.wheel
+    runtime = Runtime(tmp_path, tmp_path / "wheel", rules, ["*"], lambda arguments: None)
+    runtime.assemble(["ucx"])
+    assert runtime.lacking_in_system() == []
+    install_verbs("1.14")
+    assert runtime.lacking_in_system() == ["IBVERBS_1.16"]

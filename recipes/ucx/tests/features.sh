@@ -28,6 +28,8 @@ done
 devices=$(ucx_info -d 2>&1)
 expect "$devices" 'Transport: posix' "the shared memory transport"
 expect "$devices" 'Transport: tcp' "the TCP transport"
+# Asked of the loader, since a container may deny the transport itself.
+expect "$(LD_DEBUG=files ucx_info -d 2>&1)" 'calling init: .*libuct_cma' "the loading of modules"
 
 if [[ ! -r /dev/nvidiactl && ! -r /dev/nvmap && ! -r /dev/dxg ]]; then
   if grep -E 'UCX +(WARN|ERROR).*(cuda|CUDA|nvml)' <<<"$devices"; then
