@@ -9,7 +9,7 @@ from mpiforge.errors import StepError
 _ANSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CAUSE = re.compile(
     r"(?i:\berror):|\w+(Error|Exception)\b:|undefined reference|command not found|\bKilled\b"
-    r"|No space left|CMake Error|^FAILED|(?<!\*)\*\*\* "
+    r"|No space left|CMake Error|^FAILED|: \*\*\* "
 )
 # Probes that are expected to fail, and commands that merely mention an error.
 _NOT_A_CAUSE = re.compile(r"^(checking |\+ |\| |conftest\.|configure:\d+:)|\(ignored\)$")

@@ -9,10 +9,14 @@ source:
   patches:
     - if: match(openmpi_version, "5.0.*")
       then:
+        - patches/bind-to-named-cpus.patch
         - patches/forward-all-of-stdin.patch
         - patches/name-opal-prefix.patch
         - patches/oversubscribe-only-if-needed.patch
+        - patches/skip-private-bridges.patch
         - patches/spread-over-hosts.patch
+    - if: match(openmpi_version, ">=5.0,<5.0.8")
+      then: patches/rank-by-node-without-gaps.patch
 
 build:
   script:

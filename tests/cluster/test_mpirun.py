@@ -29,6 +29,7 @@ def stock(scratch):
 @pytest.fixture
 def ours(cluster):
     cluster.write("slots", SLOTS)
+    cluster.write("cores", "rank 0=node1 slot=1\n")
     return cluster.prefix / "bin/mpirun"
 
 
@@ -112,6 +113,8 @@ def test_limits_on_oversubscription_hold(cluster, node1, ours):
         ("-np 2", {"PRTE_MCA_hwloc_default_binding_policy": "core"}),
         ("-np 1 --map-by slot:PE=1", {}),
         ("-np 1 --map-by slot:PE=2", {}),
+        ("-np 1 --map-by pe-list=1", {}),
+        ("--map-by rankfile:file=cores", {}),
     ],
 )
 def test_a_binding_that_is_asked_for_is_a_stock_open_mpis(node1, ours, stock, options, env):

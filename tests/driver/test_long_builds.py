@@ -97,5 +97,10 @@ def test_no_time_is_guessed_from_the_first_moments():
 
 
 def test_cmakes_banner_is_not_quoted_as_a_cause_and_makes_complaint_is():
-    lines = ["-- ******** Summary ********", "make: *** No rule", "Script failed with status 2"]
-    assert logs.excerpt(lines) == lines[1:]
+    lines = [
+        "-- ******** Summary ********",
+        "*** Startup tests",
+        "make: *** No rule",
+        "Script failed with status 2",
+    ]
+    assert logs.excerpt(lines) == lines[2:]
