@@ -206,7 +206,8 @@ class _Publication:
             listed = indexes.entries(index)
             # A damaged selector may have been another machine's build.
             for file in listed.keys() & entries.keys():
-                if f"{subdir}/{file}" in self.damaged:
+                is_other = listed[file].get("sha256") != entries[file]["sha256"]
+                if is_other and f"{subdir}/{file}" in self.damaged:
                     del listed[file]
             if old is not None and entries.keys() <= listed.keys():
                 return None

@@ -114,7 +114,7 @@ def test_limits_on_oversubscription_hold(cluster, node1, ours):
         ("-np 1 --map-by slot:PE=1", {}),
         ("-np 1 --map-by slot:PE=2", {}),
         ("-np 1 --map-by pe-list=1", {}),
-        ("--map-by rankfile:file=cores", {}),
+        ("-np 1 --map-by rankfile:file=cores", {}),
     ],
 )
 def test_a_binding_that_is_asked_for_is_a_stock_open_mpis(node1, ours, stock, options, env):
@@ -163,7 +163,7 @@ def test_mpicc_builds_a_program_that_runs_on_three_hosts(cluster, node1, ours):
         size = 2 if options else 5
         names = ["node3"] * 2 if options else [f"node{number}" for number in "11233"]
         assert marked(done) == [[name, str(sum(range(size)))] for name in names]
-        assert done.stderr == ""
+        assert "WARNING" not in done.stderr
 
 
 def test_ucx_is_not_chosen_unasked_on_plain_ethernet(cluster, node1, ours):

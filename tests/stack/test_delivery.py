@@ -187,7 +187,8 @@ def test_the_readmes_commands_need_neither_root_nor_conda_nor_pip(root, env, rec
     call(root.command("chown", "-R", "owner", "/home/owner"))
     # Only the compiling is left out, which `records` has done.
     call([*DRIVER, "publish", root.path / "srv/team"], env=env)
-    root.env |= {"HOME": "/home/owner", "MPIFORGE_REUSE": "/srv/team", "PIP_CERT": f"/{trusted}"}
+    root.env |= {"HOME": "/home/owner", "MPIFORGE_REUSE": "/srv/team"}
+    root.env |= dict.fromkeys(("PIP_CERT", "SSL_CERT_FILE"), f"/{trusted}")
     root.env |= {name: env[name] for name in env.keys() & {"MPIFORGE_SOURCES"}}
     as_owner = ["setpriv", "--reuid=owner", "--regid=owner", "--init-groups"]
     done = call(
