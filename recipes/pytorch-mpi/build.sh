@@ -5,6 +5,8 @@ source "$RECIPE_DIR/common.sh"
 
 use_ccache
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_BUILD_PARALLEL_LEVEL=$CPU_COUNT
+# The builder asks for make, which the recipe does not bring and a fresh system lacks.
+export CMAKE_GENERATOR=Ninja
 # Our mpicc calls the system's compiler unless it is told otherwise.
 export OMPI_CC=$CC OMPI_CXX=$CXX
 
