@@ -58,7 +58,7 @@ def install(project: Project, prefix: Path, asked: Sequence[str]) -> Environment
                 with_pip=True,
                 preferred=[p for p in before if p.name.normalized not in {*our_names, *wanted}],
             )
-        old, new = map(conda.python_series, (before, solution))
+        old, new = conda.python_series(before), conda.python_series(solution)
         if old and new and old != new and "python" not in wanted:
             raise InputError(
                 f"{prefix} has Python {old}, and these packages need {new}",
