@@ -1,0 +1,1 @@
+../../autotools/ahead.mk

@@ -1,0 +1,1 @@
+../../autotools/autotools.sh

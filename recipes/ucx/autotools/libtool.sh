@@ -1,0 +1,1 @@
+../../autotools/libtool.sh
