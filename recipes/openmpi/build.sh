@@ -17,6 +17,12 @@ hwloc=$PREFIX
 sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' \
   opal/util/opal_environ.c 3rd-party/openpmix/src/util/pmix_environ.c
 
+# PMIx 5.0.11 does not pass on the end of standard input, so a rank that reads it hangs. Not a patch
+# file, since other releases lack these five lines.
+# https://github.com/openpmix/openpmix/commit/e6fb272094f0ad8efef11ceb703fc5c5f976cf80
+sed -i '/if (0 == bo.size) {/{N;/stdin fd has closed - nothing to do/{N;N;N;d}}' \
+  3rd-party/openpmix/src/common/pmix_iof.c
+
 flags=(
   --disable-static --disable-dependency-tracking --disable-sphinx
   # Without the second flag configure can succeed and drop CUDA.

@@ -18,6 +18,11 @@ if grep -Ei 'unable to open|libcuda' <<<"$said"; then
   exit 1
 fi
 
+if [[ $(head -c 10000 /dev/zero | "${launch[@]}" -n 1 wc -c) != 10000 ]]; then
+  echo "error: standard input does not reach rank 0 whole"
+  exit 1
+fi
+
 # More ranks than cores start, and each may use every core.
 cores=$(nproc)
 seen=$("${launch[@]}" -n $((cores + 1)) nproc | sort -u)
