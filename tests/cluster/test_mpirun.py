@@ -15,8 +15,15 @@ from testbed import finish, succeeded
 from mpiforge import conda, host
 
 SLOTS = "node1 slots=2\nnode2 slots=1\nnode3 slots=2\n"
-WHERE = ["sh", "-c", "echo @ $OMPI_COMM_WORLD_RANK $(hostname)"]
 FILE = "--hostfile slots"
+
+
+def saying(text):
+    """A stock mpirun too hangs now and then if a rank ends while others are being started."""
+    return ["sh", "-c", f"echo @ $OMPI_COMM_WORLD_RANK {text}; sleep 1"]
+
+
+WHERE = saying("$(hostname)")
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +125,7 @@ def test_limits_on_oversubscription_hold(cluster, node1, ours):
     ],
 )
 def test_a_binding_that_is_asked_for_is_a_stock_open_mpis(node1, ours, stock, options, env):
-    cpus = ["sh", "-c", "echo @ $OMPI_COMM_WORLD_RANK $(grep allowed_list /proc/self/status)"]
+    cpus = saying("$(grep allowed_list /proc/self/status)")
     bound = [
         marked(node1.run(mpirun, *options.split(), *cpus, env=env)) for mpirun in (ours, stock)
     ]
@@ -133,7 +140,7 @@ def test_ranks_are_not_bound_unasked(cluster, node1, ours):
 
 def test_only_variables_that_are_named_reach_other_hosts(node1, ours, stock):
     options = ["--host", "node2", "-x", "NAMED", "-x", "GIVEN=a=b,c"]
-    show = ["sh", "-c", "echo @ 0 $NAMED $GIVEN ${OTHER:-unset}"]
+    show = saying("$NAMED $GIVEN ${OTHER:-unset}")
     for mpirun in (ours, stock):
         done = node1.run(mpirun, *options, *show, env={"NAMED": "x", "OTHER": "y"})
         assert marked(done) == [["x", "a=b,c", "unset"]]
