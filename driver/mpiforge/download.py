@@ -107,5 +107,5 @@ def _why_unanswered(url: str) -> str:
         try:
             socket.create_connection((address.hostname, port), 5).close()
         except OSError as error:
-            return error.strerror or str(error)
+            return f"no answer ({error.strerror or error})"
     return "no answer, a certificate that is not trusted, or an answer that broke off"
