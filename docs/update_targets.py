@@ -15,7 +15,7 @@ from mpiforge.records import LEVELS
 from mpiforge.settings import Settings
 from mpiforge.targets import Target
 
-PAGE = Path(__file__).with_name("targets.md")
+PAGE = Path(__file__).parent / "reference/targets.md"
 HEADER = "| Target | PyTorch from | Toolkit | glibc | GPUs | BLAS | Level |\n" + "|---" * 7 + "|\n"
 
 

@@ -1,4 +1,4 @@
-# What `mpiforge export` makes. docs/export.md describes this format.
+# What `mpiforge export` makes. docs/reference/variants.md describes this format.
 
 wheel:
   package: pytorch-mpi

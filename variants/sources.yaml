@@ -1,4 +1,4 @@
-# Where each source comes from. docs/variants.md describes this format.
+# Where each source comes from. docs/reference/variants.md describes this format.
 
 sources:
   ucx:

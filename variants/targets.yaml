@@ -1,4 +1,4 @@
-# The build matrix. docs/variants.md describes this format and each variant key.
+# The build matrix. docs/reference/variants.md describes this format and each variant key.
 
 channels: [conda-forge]
 
