@@ -47,7 +47,7 @@ def main() -> None:
         case = Case("all_reduce", arguments.dtype, size)
         loops = contenders.loops_for(case, groups)
         contenders.require_right(case, loops)
-        ours, gloo = timing.take_turns(loops, arguments.samples, SECONDS_PER_SAMPLE).values()
+        ours, gloo = timing.time_interleaved(loops, arguments.samples, SECONDS_PER_SAMPLE).values()
         contenders.require_right(case, loops)
         ratio = statistics.median(gloo) / statistics.median(ours)
         rows.append((format_size(size), *map(report.format_times, (ours, gloo)), f"{ratio:.1f}"))

@@ -65,7 +65,7 @@ def output_of(*command: object, **variables: str) -> str:
     ).stdout
 
 
-def find_obstacle(name: str) -> str | None:
+def unavailable_reason(name: str) -> str | None:
     """Say why this machine cannot provide the setting, if it cannot."""
     if name not in (names.TCP, names.SHAPED):
         return None
@@ -91,8 +91,8 @@ def link_speed(on_hosts: list[object]) -> float:
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
-    if obstacle := find_obstacle(name):
-        return {"skipped": obstacle}
+    if reason := unavailable_reason(name):
+        return {"skipped": reason}
     setting = SETTINGS[name]
     plan = {
         "operations": args.operations or setting.operations,

@@ -23,7 +23,7 @@ Groups = dict[str, dist.ProcessGroup]
 def time_collective(case: Case, groups: Groups, plan: Json) -> Json:
     loops = contenders.loops_for(case, groups, Path(plan["c_library"]))
     contenders.require_right(case, loops)
-    seconds = timing.take_turns(loops, plan["samples"], SECONDS_PER_SAMPLE)
+    seconds = timing.time_interleaved(loops, plan["samples"], SECONDS_PER_SAMPLE)
     contenders.require_right(case, loops)
     return {"operation": case.operation, "bytes": case.bytes, "seconds": seconds}
 
@@ -34,7 +34,7 @@ def time_overhead(groups: Groups, samples: int) -> Json:
     case = Case("all_reduce", "float32", 4)
     loops = contenders.loops_for(case, groups)
     loops[IDLE] = timing.loop_of(case.call_on(dist.new_group(backend="fake")))
-    return timing.take_turns(loops, samples, SECONDS_PER_SAMPLE)
+    return timing.time_interleaved(loops, samples, SECONDS_PER_SAMPLE)
 
 
 def time_half_precision(groups: Groups, samples: int) -> Json:
@@ -43,7 +43,7 @@ def time_half_precision(groups: Groups, samples: int) -> Json:
         case = Case("all_reduce", dtype, (16 << 20) * getattr(torch, dtype).itemsize)
         loops[dtype] = timing.loop_of(case.call_on(groups[OURS]))
         contenders.require_right(case, {OURS: loops[dtype]})
-    return timing.take_turns(loops, samples, 4 * SECONDS_PER_SAMPLE)
+    return timing.time_interleaved(loops, samples, 4 * SECONDS_PER_SAMPLE)
 
 
 def peak_memory() -> int:
@@ -60,7 +60,7 @@ def extra_memory() -> Json:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
         before = peak_memory()
         dist.all_reduce(tensor, group=group)
-        extra[name] = timing.largest_of_all_ranks(peak_memory() - before)
+        extra[name] = timing.max_over_ranks(peak_memory() - before)
         if set(map(float, tensor.aminmax())) != {sum(range(group.size() + 1))}:
             raise SystemExit(f"{name} gave a wrong all_reduce of 1 GiB.")
     return extra
@@ -83,7 +83,7 @@ def main() -> None:
         results["overhead"] = time_overhead(groups, plan["samples"])
         results["half_precision"] = time_half_precision(groups, plan["samples"])
         steps = training.checked_steps(groups)
-        results["training"] = timing.take_turns(steps, plan["samples"], SECONDS_PER_SAMPLE)
+        results["training"] = timing.time_interleaved(steps, plan["samples"], SECONDS_PER_SAMPLE)
         del steps
         results["extra_memory"] = extra_memory()
     if dist.get_rank() == 0:

@@ -12,7 +12,7 @@ _REMEDY = (
 )
 
 
-def find_obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Say why loading the extension would be unsafe, if it would."""
     try:
         built_for = Path(__file__).with_name("built_for.txt").read_text().splitlines()
@@ -28,8 +28,8 @@ def find_obstacle() -> str | None:
 
 
 def load() -> ModuleType:
-    if obstacle := find_obstacle():
-        raise RuntimeError(obstacle)
+    if reason := unavailable_reason():
+        raise RuntimeError(reason)
     try:
         return importlib.import_module("pytorch_mpi._C")
     except ImportError as error:

@@ -50,7 +50,7 @@ def has_faults(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "fault" for finding in findings)
 
 
-def quotable(output: str) -> str:
+def sanitize(output: str) -> str:
     """Return another program's output on one line, without this user's secrets."""
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import job, launcher
+from pytorch_mpi import launcher_detection, world
 
 _ORDINARY_SPELLING = "cpu:mpi"
 _MODULES_WITH_COPIES = (
@@ -40,12 +40,12 @@ class ProcessGroupMPI:
     @staticmethod
     def create(ranks: Sequence[int]) -> object:
         timeout = _group_timeout.get(dist.default_pg_timeout)
-        return job.join(timeout).make_group(ranks, timeout)
+        return world.join(timeout).make_group(ranks, timeout)
 
 
 def is_mpi_available() -> bool:
     """Check if the MPI backend is available, and can connect the processes of this job."""
-    return job.is_possible()
+    return world.is_available()
 
 
 def install() -> None:
@@ -68,7 +68,7 @@ def install() -> None:
                 setattr(module, name, replacement)
     c10d.ProcessGroupMPI = ProcessGroupMPI
     # Registered this early, it runs after the program's own handlers, which may still communicate.
-    atexit.register(job.prepare_for_exit)
+    atexit.register(world.prepare_for_exit)
 
 
 def _wrap(original: Original, wrapper: Callable[[Original, Arguments], Any]) -> Original:
@@ -90,14 +90,14 @@ def _init_process_group(original: Original, call: Arguments) -> Any:
     says_nothing = (
         not (call["backend"] or call["init_method"] or call["store"]) and call["rank"] < 0
     )
-    if says_nothing and launcher.only_mpi_can_connect():
+    if says_nothing and launcher_detection.only_mpi_can_connect():
         call["backend"] = "mpi"  # PyTorch's own choice would fail for want of RANK.
     if "mpi" not in _backends_in(call["backend"]) or dist.is_initialized():
         return original(**call)
 
     timeout = dist.default_pg_timeout if call["timeout"] is None else call["timeout"]
     dist.distributed_c10d._check_valid_timeout(timeout)
-    here = job.join(timeout, call["world_size"])
+    here = world.join(timeout, call["world_size"])
     if call["rank"] not in (-1, here.rank) or call["world_size"] not in (-1, here.size):
         warnings.warn(
             f"rank={call['rank']} and world_size={call['world_size']} are ignored: MPI made this "
@@ -127,7 +127,7 @@ def _make_group(original: Original, call: Arguments) -> Any:
 
     if dist.is_initialized():
         # The default group may be another backend's. Non-members too must then start MPI.
-        _require_same_ranks(job.join(call["timeout"], dist.get_world_size()))
+        _require_same_ranks(world.join(call["timeout"], dist.get_world_size()))
     if backends == {"mpi"}:
         _accept_this_accelerator()
         # With a bound device, DeviceMesh would try to split the group in a way that only NCCL can.
@@ -155,7 +155,7 @@ def _check_comm_hook(original: Original, call: Arguments) -> Any:
     return original(**call)
 
 
-def _require_same_ranks(here: job.Job) -> None:
+def _require_same_ranks(here: world.World) -> None:
     if (dist.get_rank(), dist.get_world_size()) != (here.rank, here.size):
         raise RuntimeError(
             f"This process is rank {dist.get_rank()} of {dist.get_world_size()} in the default "

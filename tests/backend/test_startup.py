@@ -8,7 +8,7 @@ from pathlib import Path
 import jobs
 import pytest
 
-from pytorch_mpi import launcher, settings
+from pytorch_mpi import launcher_detection, settings
 
 EXAMPLE = jobs.HERE.parents[1] / "examples" / "all_reduce.py"
 
@@ -107,8 +107,8 @@ def test_under_torchrun_mpi_is_unavailable_and_accelerate_picks_gloo(tmp_path):
 )
 def test_launchers_are_told_apart(monkeypatch, variables, blamed):
     monkeypatch.setattr("os.environ", variables)
-    obstacle = launcher.find_obstacle()
-    assert blamed in obstacle if blamed else obstacle is None
+    reason = launcher_detection.unavailable_reason()
+    assert blamed in reason if blamed else reason is None
 
 
 def test_launcher_of_another_mpi_is_not_a_world_of_one(tmp_path):

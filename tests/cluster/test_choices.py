@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytorch_mpi.doctor import libraries, trials
+from pytorch_mpi.doctor import libraries, trial_jobs
 from pytorch_mpi.errors import InputError
-from pytorch_mpi.findings import Report, quotable
+from pytorch_mpi.findings import Report, sanitize
 from pytorch_mpi.hosts import hostfile
-from pytorch_mpi.launch import agreement, cores, machine, network, placement
+from pytorch_mpi.launch import consistency, cores, machine, network, placement
 from pytorch_mpi.launch.interfaces import Interface
 
 
@@ -111,7 +111,7 @@ def test_a_jetson_has_one_gpu_whatever_its_devices(tmp_path, monkeypatch):
 
 def test_the_advice_to_copy_keeps_a_path_whole_and_leaves_keys_alone():
     [host] = hostfile.parse("me@node2 port=2222", "hosts")
-    words = shlex.split(agreement.copy_command(Path("/home/me/my $work/../a b.py"), host))
+    words = shlex.split(consistency.copy_command(Path("/home/me/my $work/../a b.py"), host))
     assert words[-4:] == ["-e", "ssh -p 2222", "/home/me/a b.py", "me@node2:/"]
     assert "--exclude=.ssh" in words
 
@@ -127,7 +127,7 @@ def test_hosts_without_a_common_subnet_use_the_route_that_ssh_took():
 def test_quoted_output_holds_no_secret(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_not_for_reports")
     output = "bad hf_not_for_reports\n\x1b at https://me:pass@example.org/x"
-    assert quotable(output) == "bad $HF_TOKEN at https://example.org/x"
+    assert sanitize(output) == "bad $HF_TOKEN at https://example.org/x"
 
 
 def test_a_plug_ins_library_is_missed_only_with_its_hardware(tmp_path):
@@ -186,7 +186,7 @@ LOADED |= {
 )
 def test_the_doctor_explains_what_a_rank_says_of_its_gpu(facts, severity, cause):
     report = Report()
-    trials.judge(report, "desk", trials.Trial([("orin", LOADED | facts)], "it failed"), "tcp")
+    trial_jobs.judge(report, "desk", trial_jobs.Trial([("orin", LOADED | facts)], "it failed"), "tcp")
     assert (report.findings[0].host, report.findings[0].severity) == ("orin", severity)
     assert cause in report.findings[0].cause
 
@@ -194,7 +194,7 @@ def test_the_doctor_explains_what_a_rank_says_of_its_gpu(facts, severity, cause)
 def test_gpus_that_the_user_has_hidden_are_no_finding():
     facts = {"ready": True, "hides_gpus": True, "all_reduce": 1e9, "bytes": 1, "device": "cpu"}
     report = Report()
-    trials.judge(report, "desk", trials.Trial([("orin", LOADED | facts)], None), "tcp")
+    trial_jobs.judge(report, "desk", trial_jobs.Trial([("orin", LOADED | facts)], None), "tcp")
     assert report.findings == []
 
 
@@ -209,8 +209,8 @@ def test_gpus_that_the_user_has_hidden_are_no_finding():
 )
 def test_cuda_aware_mpi_is_a_fault_only_where_it_was_chosen(rate, failure, is_chosen, verdict):
     report = Report()
-    staged = trials.Trial([("a", {"broadcast": 1e9})], None)
-    direct = trials.Trial([("a", {"broadcast": rate})], failure)
-    trials.judge_direct(report, "a", staged, direct, is_chosen)
+    staged = trial_jobs.Trial([("a", {"broadcast": 1e9})], None)
+    direct = trial_jobs.Trial([("a", {"broadcast": rate})], failure)
+    trial_jobs.judge_direct(report, "a", staged, direct, is_chosen)
     assert verdict in (report.findings[0].cause if is_chosen else report.observations[0].result)
     assert len(report.findings) == is_chosen

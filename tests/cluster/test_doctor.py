@@ -95,7 +95,7 @@ def test_a_missing_environment(cluster):
             "mv conda-meta/openmpi-*.json conda-meta/openmpi-5.0.8-h0_1.json",
             "openmpi is 5.0.8 h0_1",
         ),
-        ("echo >>$(ls lib/python3.??/site-packages/pytorch_mpi/job.py)", "pytorch-mpi's code is"),
+        ("echo >>$(ls lib/python3.??/site-packages/pytorch_mpi/world.py)", "pytorch-mpi's code is"),
         (
             "sed -i 's/^Version: .*/Version: 9/' lib/python3.??/site-packages/mpi4py-*/METADATA",
             "Python's mpi4py is 9",

@@ -21,7 +21,7 @@ def measure(case: cases.Case, group: dist.ProcessGroup, samples: int) -> table.R
     call = case.call_on(group)
     finish = torch.cuda.synchronize if case.input.is_cuda else lambda: None
     right_before = case.is_right(call)
-    times = timing.take_turns({"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE)
+    times = timing.time_interleaved({"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE)
     right_after = case.is_right(call)
     low, median, high = table.quartiles(times[""])
     bandwidth = case.bytes / median / 1e9
@@ -34,7 +34,7 @@ def measure(case: cases.Case, group: dist.ProcessGroup, samples: int) -> table.R
         quartiles_us=(1e6 * low, 1e6 * high),
         algbw_gb_per_s=bandwidth,
         busbw_gb_per_s=bandwidth * cases.bus_factor(case.operation, dist.get_world_size()),
-        correct=not timing.largest_of_all_ranks(not (right_before and right_after)),
+        correct=not timing.max_over_ranks(not (right_before and right_after)),
     )
 
 
@@ -66,12 +66,12 @@ def run(args: argparse.Namespace) -> bool:
     return all(row.correct for row in rows)
 
 
-def find_obstacle(args: argparse.Namespace) -> str | None:
+def unavailable_reason(args: argparse.Namespace) -> str | None:
     if dist.get_world_size() < 2:
         return "one rank has nothing to send. Start two or more, with -n 2 or a hostfile."
     if args.backend == "nccl" and not (args.device == "cuda" and dist.is_nccl_available()):
         return "nccl needs --device cuda and a PyTorch with NCCL. Choose another --backend."
-    if timing.largest_of_all_ranks(args.device == "cuda" and not torch.cuda.is_available()):
+    if timing.max_over_ranks(args.device == "cuda" and not torch.cuda.is_available()):
         return "PyTorch finds no GPU on at least one rank. Use --device cpu."
     return None
 
@@ -94,8 +94,8 @@ def main() -> None:
     torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take the ranks' cores.
     try:
         dist.init_process_group("mpi")
-        if obstacle := find_obstacle(args):
-            stop_together(obstacle, _BAD_USAGE)
+        if reason := unavailable_reason(args):
+            stop_together(reason, _BAD_USAGE)
         if args.device == "cuda":
             local_rank = os.getenv("OMPI_COMM_WORLD_LOCAL_RANK") or os.getenv("SLURM_LOCALID", "0")
             torch.cuda.set_device(int(local_rank) % torch.cuda.device_count())

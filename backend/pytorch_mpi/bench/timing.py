@@ -19,16 +19,16 @@ def loop_of(call: Callable[[], object], finish: Callable[[], object] = lambda: N
     return loop
 
 
-def largest_of_all_ranks(value: float) -> float:
+def max_over_ranks(value: float) -> float:
     tensor = torch.tensor(value, dtype=torch.float64)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return float(tensor)
 
 
-def take_turns(loops: Mapping[str, Loop], samples: int, seconds: float) -> dict[str, list[float]]:
+def time_interleaved(loops: Mapping[str, Loop], samples: int, seconds: float) -> dict[str, list[float]]:
     """Return each loop's seconds per call, in samples that last about `seconds`.
 
-    Taking turns spreads a passing load over all loops alike. The order reverses each time, since a
+    Interleaving spreads a passing load over all loops alike. The order reverses each time, since a
     loop inherits the caches of the one before it.
     """
     counts = {name: _calls_that_fill(seconds, loop) for name, loop in loops.items()}
@@ -53,4 +53,4 @@ def _time(loop: Loop, count: int) -> float:
     dist.barrier()
     started = time.perf_counter()
     loop(count)
-    return largest_of_all_ranks(time.perf_counter() - started)
+    return max_over_ranks(time.perf_counter() - started)

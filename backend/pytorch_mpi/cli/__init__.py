@@ -5,12 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from pytorch_mpi.cli import options
+from pytorch_mpi.cli import parser
 from pytorch_mpi.errors import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    chosen = options.make_parser().parse_args(arguments)
+    chosen = parser.make_parser().parse_args(arguments)
     try:
         status: int = chosen.command(chosen)
         sys.stdout.flush()

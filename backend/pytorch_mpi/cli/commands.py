@@ -13,8 +13,8 @@ from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Report, has_faults
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts import find as find_hosts
-from pytorch_mpi.launch import job, program, supervision, variables
-from pytorch_mpi.launch.plan import Wiring
+from pytorch_mpi.launch import preparation, program, supervision, variables
+from pytorch_mpi.launch.plan import NetworkOptions
 
 
 def run(options: Namespace) -> int:
@@ -43,9 +43,9 @@ def hosts(options: Namespace) -> int:
 
 def doctor(options: Namespace) -> int:
     """Check this machine or a cluster, and name a remedy for each fault."""
-    wiring = Wiring(options.network, options.transport)
+    network_options = NetworkOptions(options.network, options.transport)
     chosen = variables.choose(options.env)
-    report = examine(find_hosts(options.hostfile), wiring, options.timeout, chosen)
+    report = examine(find_hosts(options.hostfile), network_options, options.timeout, chosen)
     is_healthy = not has_faults(report.findings)
     if options.json:
         print(json.dumps({"healthy": is_healthy, **asdict(report)}, indent=2))
@@ -72,8 +72,8 @@ def _launch(
     only_json: bool = False,
 ) -> int:
     chosen = variables.choose(options.env)
-    wiring = Wiring(options.network, options.transport)
-    with job.prepare(what, found, ranks, wiring, chosen) as launch:
+    network_options = NetworkOptions(options.network, options.transport)
+    with preparation.prepare(what, found, ranks, network_options, chosen) as launch:
         for finding in launch.findings:
             label = "error" if finding.severity == "fault" else "warning"
             print(f"{label}: {finding}", file=sys.stderr)

@@ -4,23 +4,23 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytorch_mpi.doctor import nodes, trials
+from pytorch_mpi.doctor import node_checks, trial_jobs
 from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding, Report, has_faults
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import agreement, job, mpirun, plan, survey
+from pytorch_mpi.launch import consistency, mpirun, plan, preparation, survey
 
 _SURVEY_SECONDS = 15
 
 
 def examine(
-    hosts: Sequence[Host], wiring: plan.Wiring, patience: float, variables: Mapping[str, str]
+    hosts: Sequence[Host], network_options: plan.NetworkOptions, timeout: float, variables: Mapping[str, str]
 ) -> Report:
-    """`patience` and `variables` are for each trial job."""
-    job.require_single_launcher()
+    """`timeout` and `variables` are for each trial job."""
+    preparation.require_single_launcher()
     report = Report()
     try:
-        _examine(report, hosts, wiring, patience, variables)
+        _examine(report, hosts, network_options, timeout, variables)
     except InputError:
         raise
     except CommandError as error:
@@ -31,23 +31,23 @@ def examine(
 def _examine(
     report: Report,
     hosts: Sequence[Host],
-    wiring: plan.Wiring,
-    patience: float,
+    network_options: plan.NetworkOptions,
+    timeout: float,
     variables: Mapping[str, str],
 ) -> None:
     launcher = mpirun.find()
     with survey.take(hosts, str(Path.cwd()), None, _SURVEY_SECONDS) as cluster:
         report.findings += cluster.faults
-        nodes.check_mpirun(report, cluster.launcher, launcher)
+        node_checks.check_mpirun(report, cluster.launcher, launcher)
         if not cluster.nodes:
             return
         # Two ranks on a lone machine, so that the all-reduce has something to do.
         ranks = dict.fromkeys(cluster.nodes, 1 if len(cluster.nodes) > 1 else 2)
-        chosen = plan.make(cluster.launcher, ranks, wiring)
+        chosen = plan.make(cluster.launcher, ranks, network_options)
         report.findings += chosen.findings
-        report.findings += agreement.compare_builds(cluster.launcher, cluster.nodes)
-        nodes.check_all(report, chosen)
+        report.findings += consistency.compare_builds(cluster.launcher, cluster.nodes)
+        node_checks.check_all(report, chosen)
         if has_faults(report.findings):
             report.observe(cluster.launcher.name, "all-reduce", "not tried, because of the faults")
         else:
-            trials.run_all(report, launcher, chosen, patience, variables)
+            trial_jobs.run_all(report, launcher, chosen, timeout, variables)

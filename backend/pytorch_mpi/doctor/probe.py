@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytorch_mpi import installation
+from pytorch_mpi import mpi_installation
 from pytorch_mpi.doctor import libraries
 from pytorch_mpi.launch import machine, protocol
 
@@ -14,7 +14,7 @@ _ELEMENTS = 1 << 20
 _SECONDS_TO_MEASURE = 0.5
 
 
-def _say(**facts: object) -> None:
+def _send(**facts: object) -> None:
     os.write(1, protocol.encode({"rank": int(os.environ["RANK"]), **facts}))
 
 
@@ -24,12 +24,12 @@ def _load() -> bool:
 
     from pytorch_mpi import extension
 
-    _say(torch=f"{torch.__version__}, {Path(torch.__file__).parent}", cuda=torch.version.cuda)
+    _send(torch=f"{torch.__version__}, {Path(torch.__file__).parent}", cuda=torch.version.cuda)
     extension.load()
     has_gpu = bool(torch.cuda.is_available())
     has_rdma = any(Path("/sys/class/infiniband").glob("*"))
-    mpi, ucx = installation.find_loaded("libmpi"), installation.find_loaded("libucp")
-    _say(
+    mpi, ucx = mpi_installation.find_loaded("libmpi"), mpi_installation.find_loaded("libucp")
+    _send(
         mpi={path: libraries.mpi_version(path) for path in mpi},
         ucx={path: libraries.ucx_version(path) for path in ucx},
         mpirun=os.path.realpath(machine.find_mpirun() or ""),
@@ -54,7 +54,7 @@ def _try_gpu() -> str:
     torch.cuda.set_device(index)
     major, minor = torch.cuda.get_device_capability()
     built_for = " ".join(torch.cuda.get_arch_list())
-    _say(gpu=f"{torch.cuda.get_device_name()} (sm_{major}{minor}), with code for {built_for}")
+    _send(gpu=f"{torch.cuda.get_device_name()} (sm_{major}{minor}), with code for {built_for}")
     twos = torch.ones(8, 8, device=f"cuda:{index}") * 2
     if (twos @ twos).sum().item() != 4 * 8**3:
         raise ArithmeticError("a matrix product came out wrong")
@@ -85,7 +85,7 @@ def _measure(device: str) -> None:
             dist.all_reduce(elapsed.fill_(time.perf_counter() - started), dist.ReduceOp.MAX)
         return float(calls * pattern.nbytes / elapsed.item())
 
-    _say(
+    _send(
         all_reduce=bytes_per_second(lambda: dist.all_reduce(summed, dist.ReduceOp.MAX)),
         broadcast=bytes_per_second(lambda: dist.broadcast(copied, 0)),
         bytes=pattern.nbytes,
@@ -101,8 +101,8 @@ def main() -> None:
         step = "gpu"
         device = _try_gpu() if has_gpu else "cpu"
         step = "transfer"
-        _say(ready=True)
+        _send(ready=True)
         _measure(device)
     except Exception as error:
-        _say(failed_step=step, error=f"{type(error).__name__}: {error}")
+        _send(failed_step=step, error=f"{type(error).__name__}: {error}")
         sys.exit(1)

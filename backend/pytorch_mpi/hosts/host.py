@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pytorch_mpi.errors import InputError, excerpt
 
-MOST_HOSTS = 65_536
-MOST_SLOTS = 65_536
+MAX_HOSTS = 65_536
+MAX_SLOTS = 65_536
 
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 
@@ -51,7 +51,7 @@ def is_ipv6(name: str) -> bool:
     return True
 
 
-def checked_number(text: str, meaning: str, least: int = 0, most: int = MOST_SLOTS) -> int:
+def checked_number(text: str, meaning: str, least: int = 0, most: int = MAX_SLOTS) -> int:
     if not (re.fullmatch(r"[0-9]{1,9}", text) and least <= int(text) <= most):
         raise InputError(
             f"{excerpt(text)} is not a {meaning}", f"Write a whole number from {least} to {most}."
@@ -59,8 +59,8 @@ def checked_number(text: str, meaning: str, least: int = 0, most: int = MOST_SLO
     return int(text)
 
 
-def require_few_enough(hosts: int) -> None:
-    if hosts > MOST_HOSTS:
+def check_host_count(hosts: int) -> None:
+    if hosts > MAX_HOSTS:
         raise InputError(
-            f"the list has more than {MOST_HOSTS:,} hosts", "Look for a mistake, or shorten it."
+            f"the list has more than {MAX_HOSTS:,} hosts", "Look for a mistake, or shorten it."
         )

@@ -12,10 +12,10 @@ from pytorch_mpi.hosts.host import (
     checked_name,
     checked_number,
     is_ipv6,
-    require_few_enough,
+    check_host_count,
 )
 
-_MOST_BYTES = 8 << 20
+_MAX_BYTES = 8 << 20
 _EXAMPLE = "Write one host on each line, as in `node1 slots=2`."
 _COMMENT = re.compile(r"#[^\n]*|//[^\n]*|/\*.*?(\*/|\Z)", re.DOTALL)
 _SLOT_WORDS = ("slots", "count", "cpu")
@@ -38,13 +38,13 @@ class _Entry(NamedTuple):
 def read(path: Path, *, line_is_slot: bool = False) -> list[Host]:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(
             f"cannot read the host file {path}: {error.strerror}", "Check its path."
         ) from None
-    if len(data) > _MOST_BYTES:
-        raise InputError(f"{path} is over {_MOST_BYTES >> 20} MiB, so it is no host file", _EXAMPLE)
+    if len(data) > _MAX_BYTES:
+        raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no host file", _EXAMPLE)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
     return parse(text, str(path), line_is_slot=line_is_slot)
@@ -62,7 +62,7 @@ def parse(text: str, origin: str, *, line_is_slot: bool = False) -> list[Host]:
             entry = _parse_line(line)
             key = entry.host.name.lower()
             entries[key] = _merge(entries[key], entry) if key in entries else entry
-            require_few_enough(len(entries))
+            check_host_count(len(entries))
         except InputError as error:
             raise InputError(f"{origin}:{number}: {error.cause}", error.remedy) from None
     if not entries:

@@ -1,4 +1,7 @@
-"""Expands Slurm's compressed lists, such as node[01-03,07] and 2(x3),1."""
+"""Expands Slurm's compressed lists, such as node[01-03,07] and 2(x3),1.
+
+`scontrol show hostnames` would do the first, but a container in a Slurm job often lacks it.
+"""
 
 import itertools
 import math
@@ -7,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytorch_mpi.errors import InputError, excerpt
-from pytorch_mpi.hosts.host import Host, checked_name, checked_number, require_few_enough
+from pytorch_mpi.hosts.host import Host, checked_name, checked_number, check_host_count
 
 _EXAMPLE = "Write a list such as node[01-03,07], or unset the variable."
 
@@ -39,7 +42,7 @@ def _expand(node_list: str) -> list[str]:
     if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", node_list)):
         raise InputError(f"the brackets in {excerpt(node_list)} do not pair up", _EXAMPLE)
     patterns = [_parse_pattern(text) for text in re.findall(r"(?:\[.*?\]|[^,\s])+", node_list)]
-    require_few_enough(sum(map(_size, patterns)))
+    check_host_count(sum(map(_size, patterns)))
     names = [checked_name(name) for pattern in patterns for name in _names(pattern)]
     if not names:
         raise InputError("it lists no hosts", _EXAMPLE)

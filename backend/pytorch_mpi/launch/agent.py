@@ -19,7 +19,7 @@ from pytorch_mpi.launch import machine, ports, protocol
 from pytorch_mpi.launch.protocol import Message
 
 
-class Watch:
+class JobMonitor:
     """Knows the processes of one job on this node."""
 
     def __init__(self, job: str) -> None:
@@ -59,7 +59,7 @@ class Watch:
                 rank |= protocol.decode(line) or {}
                 self._daemons.setdefault(rank["daemon"], _start_time(rank["daemon"]))
         if rank.get("status") != 0:
-            _say({"failed": rank.get("status")})
+            _send({"failed": rank.get("status")})
             # Later than the launcher, which asks for this itself if it can.
             time.sleep(protocol.GRACE_SECONDS + 3)
             self.end_job()
@@ -67,6 +67,7 @@ class Watch:
             os._exit(1)
 
     def _processes(self) -> list[int]:
+        """Read from /proc, since psutil is absent where pip installed us with --no-deps."""
         daemons = list(self._daemons.items())
         found = [pid for pid, started in daemons if started and _start_time(pid) == started]
         for folder in Path("/proc").glob("[0-9]*"):
@@ -85,7 +86,7 @@ def _start_time(process: int) -> bytes | None:
     return None if state == b"Z" else fields[18]
 
 
-def _say(message: Message) -> None:
+def _send(message: Message) -> None:
     with suppress(BrokenPipeError):
         sys.stdout.buffer.write(protocol.encode(message))
         sys.stdout.buffer.flush()
@@ -96,25 +97,25 @@ def main() -> None:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     listeners: list[socket.socket] = []
-    watch = None
+    monitor = None
     for line in sys.stdin.buffer:
         match protocol.decode(line):
             case {"describe": [folder, script]}:
                 listeners = ports.listen()
                 numbers = [listener.getsockname()[1] for listener in listeners]
-                _say({"machine": machine.describe(folder, script)._asdict(), "ports": numbers})
+                _send({"machine": machine.describe(folder, script)._asdict(), "ports": numbers})
             case {"connect": endpoints}:
-                _say({"obstacles": ports.try_all([tuple(each) for each in endpoints])})
+                _send({"obstacles": ports.try_all([tuple(each) for each in endpoints])})
             case {"watch": job}:
                 for listener in listeners:
                     listener.close()
-                watch = Watch(job)
-                _say({"watching": job})
+                monitor = JobMonitor(job)
+                _send({"watching": job})
             case {"finish": status}:
                 # What a successful job leaves running, it means to.
-                if watch and status != 0:
-                    watch.end_job()
-                watch = None
-                _say({"finished": status})
-    if watch:
-        watch.end_job()
+                if monitor and status != 0:
+                    monitor.end_job()
+                monitor = None
+                _send({"finished": status})
+    if monitor:
+        monitor.end_job()

@@ -55,7 +55,7 @@ class Connection:
                 "Install it, or put it on PATH. Debian's package of ssh is openssh-client.",
             ) from None
         # The latest lines that were not the agent's.
-        self.noise: deque[str] = deque(maxlen=20)
+        self.other_output: deque[str] = deque(maxlen=20)
         self._has_failed_rank = False
         self.rank_status: int | None = None
         self._answers: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
@@ -66,7 +66,7 @@ class Connection:
         return self._process.poll()
 
     @property
-    def has_trouble(self) -> bool:
+    def has_failed(self) -> bool:
         return self._has_failed_rank or self.exit_status is not None
 
     def send(self, request: Message) -> None:
@@ -81,7 +81,7 @@ class Connection:
         except queue.Empty:
             return None
 
-    def hang_up(self) -> None:
+    def close_stdin(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
 
@@ -95,7 +95,7 @@ class Connection:
         for line in self._process.stdout:
             message = protocol.decode(line)
             if message is None:
-                self.noise.append(line.decode(errors="replace").strip())
+                self.other_output.append(line.decode(errors="replace").strip())
             elif "failed" in message:
                 self.rank_status = self.rank_status or message["failed"]
                 self._has_failed_rank = True
@@ -107,7 +107,7 @@ class Connection:
 
 def close_all(connections: Collection[Connection]) -> None:
     for connection in connections:
-        connection.hang_up()
+        connection.close_stdin()
     deadline = time.monotonic() + 1
     for connection in connections:
         connection.wait_or_kill(deadline)

@@ -69,6 +69,7 @@ def read_setting(path: Path) -> str:
 
 
 def _addresses() -> Iterator[tuple[str, ipaddress.IPv4Interface]]:
+    """The standard library cannot list addresses, and vendors' images may lack psutil and `ip`."""
     libc = ctypes.CDLL(None, use_errno=True)
     first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):

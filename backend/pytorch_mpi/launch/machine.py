@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytorch_mpi import installation
+from pytorch_mpi import mpi_installation
 from pytorch_mpi.launch import interfaces
 from pytorch_mpi.launch.interfaces import Interface
 
@@ -81,10 +81,10 @@ def find_mpirun() -> str | None:
     return _own_mpirun() or shutil.which("mpirun")
 
 
-def find_misleading_variables() -> list[str]:
+def find_conflicting_variables() -> list[str]:
     """An Open MPI that did not come with this package may well need such variables."""
     own = _own_mpirun()
-    return installation.find_misleading(own) if own else []
+    return mpi_installation.find_conflicting_variables(own) if own else []
 
 
 def _own_mpirun() -> str | None:
@@ -119,6 +119,7 @@ def _free_bytes(*folders: str) -> dict[str, int]:
     free = {}
     for folder in folders:
         with suppress(OSError):
+            # shutil.disk_usage overlooks a disk that has run out of inodes.
             disk = os.statvfs(folder)
             is_out_of_files = disk.f_files and not disk.f_favail
             free[folder] = 0 if is_out_of_files else disk.f_bavail * disk.f_frsize

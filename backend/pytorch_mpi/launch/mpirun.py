@@ -22,26 +22,26 @@ class Mpirun(NamedTuple):
     path: str
     version: str
     # The user's variables that it must not see.
-    misleading: Sequence[str] = ()
+    conflicting_variables: Sequence[str] = ()
 
 
 def find() -> Mpirun:
     path = machine.find_mpirun()
     if path is None:
         raise CommandError("there is no mpirun in this environment or on PATH", _INSTALL)
-    misleading = machine.find_misleading_variables()
+    conflicting = machine.find_conflicting_variables()
     try:
-        command = [*_without(misleading), path, "--version"]
+        command = [*_unset_prefix(conflicting), path, "--version"]
         answer = subprocess.run(command, capture_output=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CommandError(f"{path} does not run: {error}", _INSTALL) from None
     version = re.search(rb"\((?:Open MPI|OpenRTE)\) (\d\S*)", answer.stdout)
     if not version:
         raise CommandError(f"{path} is not a working mpirun of Open MPI", _INSTALL)
-    return Mpirun(path, version[1].decode(), misleading)
+    return Mpirun(path, version[1].decode(), conflicting)
 
 
-def _without(variables: Sequence[str]) -> list[str]:
+def _unset_prefix(variables: Sequence[str]) -> list[str]:
     """Part of the command, so that the line which --dry-run prints works too."""
     return ["/usr/bin/env", *(f"--unset={name}" for name in variables)] if variables else []
 
@@ -50,7 +50,7 @@ def command_line(
     mpirun: Mpirun, plan: Plan, command: Sequence[str], variables: Iterable[str]
 ) -> list[str]:
     """`variables` are named only, and take their values from mpirun's environment."""
-    words = [*_without(mpirun.misleading), mpirun.path, "-n", str(sum(plan.ranks.values()))]
+    words = [*_unset_prefix(mpirun.conflicting_variables), mpirun.path, "-n", str(sum(plan.ranks.values()))]
     if os.geteuid() == 0:
         words.append("--allow-run-as-root")
     words += [*_placement_options(plan), "--bind-to", "none"]
@@ -73,7 +73,7 @@ def command_line(
 
 
 def _placement_options(plan: Plan) -> list[str]:
-    def spelling(node: Node) -> str:
+    def host_name(node: Node) -> str:
         if is_in_slurm_job():
             return node.name
         # mpirun would use ssh to reach itself under any other name.
@@ -81,9 +81,9 @@ def _placement_options(plan: Plan) -> list[str]:
 
     # By slot, mpirun gives its own machine the first ranks, wherever that is listed.
     if plan.launcher in list(plan.ranks)[1:]:
-        each_rank = (spelling(node) for node, count in plan.ranks.items() for _ in range(count))
+        each_rank = (host_name(node) for node, count in plan.ranks.items() for _ in range(count))
         return ["--host", ",".join(each_rank), "--map-by", "seq:oversubscribe"]
-    counts = (f"{spelling(node)}:{count}" for node, count in plan.ranks.items())
+    counts = (f"{host_name(node)}:{count}" for node, count in plan.ranks.items())
     return ["--host", ",".join(counts), "--map-by", "slot:oversubscribe"]
 
 

@@ -17,9 +17,9 @@ Network = tuple[Interface, ...]
 
 # These lead to containers, virtual machines or a Jetson's USB port.
 _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni", "l4tbr")
-_MOST_TRIES = 3
+_MAX_TRIES = 3
 # Each node tries the next ones in a ring, which up to 16 nodes means all.
-_MOST_PEERS = 15
+_MAX_PEERS = 15
 
 
 class Choice(NamedTuple):
@@ -36,7 +36,7 @@ def choose(nodes: Sequence[Node], wanted: str | None = None) -> Choice:
     if not networks:
         return Choice((), [_explain_none(nodes, wanted)])
     faults_of_best: list[Finding] = []
-    for network in networks[:_MOST_TRIES]:
+    for network in networks[:_MAX_TRIES]:
         faults = list(_try(nodes, network))
         if not faults:
             return Choice(network, [fault.as_warning() for fault in faults_of_best])
@@ -49,7 +49,7 @@ def candidates(machines: Sequence[Machine], wanted: str | None = None) -> list[N
     by_ssh = {address for machine in machines for address in machine.ssh_addresses}
     # Best first, since a board's Wi-Fi and its cable often lead to one subnet.
     usable = [
-        sorted(own, key=lambda each: _merit((each,), by_ssh), reverse=True)
+        sorted(own, key=lambda each: _score((each,), by_ssh), reverse=True)
         for own in _usable_interfaces(machines, wanted)
     ]
     picks = [
@@ -59,7 +59,7 @@ def candidates(machines: Sequence[Machine], wanted: str | None = None) -> list[N
     # Machines in different subnets may still be routed to each other, the way that ssh went.
     routed = [min(own, key=lambda each: each.address not in by_ssh, default=None) for own in usable]
     shared = [tuple(filter(None, pick)) for pick in picks if all(pick)]
-    shared.sort(key=lambda network: _merit(network, by_ssh), reverse=True)
+    shared.sort(key=lambda network: _score(network, by_ssh), reverse=True)
     return list(dict.fromkeys([*shared, tuple(filter(None, routed))] if all(routed) else shared))
 
 
@@ -82,7 +82,7 @@ def _usable_interfaces(machines: Sequence[Machine], wanted: str | None) -> list[
     return [list(filter(is_usable, machine.interfaces)) for machine in machines]
 
 
-def _merit(network: Network, by_ssh: set[str]) -> tuple[int, ...]:
+def _score(network: Network, by_ssh: set[str]) -> tuple[int, ...]:
     return (
         has_roce(network),
         not any(interface.is_wireless for interface in network),
@@ -107,7 +107,7 @@ def _try(nodes: Sequence[Node], network: Network) -> Iterator[Finding]:
     address = {node: interface.address for node, interface in zip(nodes, network, strict=True)}
     attempts = {}
     for index, node in enumerate(nodes):
-        peers = [*nodes[index + 1 :], *nodes[:index]][:_MOST_PEERS]
+        peers = [*nodes[index + 1 :], *nodes[:index]][:_MAX_PEERS]
         attempts[node] = [(peer, port) for peer in peers for port in peer.ports]
         node.connection.send({"connect": [(address[peer], port) for peer, port in attempts[node]]})
 
@@ -117,17 +117,17 @@ def _try(nodes: Sequence[Node], network: Network) -> Iterator[Finding]:
         answer = node.connection.receive(deadline)
         if answer is None:
             raise node.lost()
-        for (peer, port), obstacle in zip(attempts[node], answer["obstacles"], strict=True):
-            if obstacle:
-                failures.setdefault(peer, []).append((node.name, port, obstacle))
+        for (peer, port), error in zip(attempts[node], answer["obstacles"], strict=True):
+            if error:
+                failures.setdefault(peer, []).append((node.name, port, error))
 
     for node, interface in zip(nodes, network, strict=True):
         if node in failures:
-            sources, numbers, obstacles = map(_listed, zip(*failures[node], strict=True))
+            sources, numbers, errors = map(_listed, zip(*failures[node], strict=True))
             yield Finding(
                 node.name,
                 "ports",
-                f"TCP port {numbers} of {interface.address} is blocked for {sources} ({obstacles})",
+                f"TCP port {numbers} of {interface.address} is blocked for {sources} ({errors})",
                 "Allow TCP ports from 1024 up between the hosts, as with "
                 f"`sudo ufw allow from {interface.subnet}` on each, or choose another --network.",
             )

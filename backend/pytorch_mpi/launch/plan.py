@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import agreement, network
+from pytorch_mpi.launch import consistency, network
 from pytorch_mpi.launch.network import Network
 from pytorch_mpi.launch.survey import Node
 
 
 @dataclass(frozen=True)
-class Wiring:
+class NetworkOptions:
     """The user's choices. None leaves each to us."""
 
     network: str | None = None
@@ -34,12 +34,12 @@ class Plan:
         return list(dict.fromkeys([*self.ranks, self.launcher]))
 
 
-def make(launcher: Node, ranks: dict[Node, int], wiring: Wiring) -> Plan:
+def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions) -> Plan:
     everyone = list(dict.fromkeys([*ranks, launcher]))
-    data = control = network.choose(list(ranks), wiring.network)
-    findings = [*agreement.compare_hostnames(everyone), *data.findings]
+    data = control = network.choose(list(ranks), network_options.network)
+    findings = [*consistency.compare_hostnames(everyone), *data.findings]
     if data.network and launcher not in ranks:
         control = network.choose(everyone)
         findings += [] if control.network else control.findings
-    transport = wiring.transport or ("ucx" if network.has_roce(data.network) else "tcp")
+    transport = network_options.transport or ("ucx" if network.has_roce(data.network) else "tcp")
     return Plan(launcher, ranks, data.network, control.network, transport, findings)

@@ -37,7 +37,7 @@ def _activate_environment() -> None:
     if Path(sys.prefix, "conda-meta").is_dir():
         os.environ["CONDA_PREFIX"] = sys.prefix
     # Each host's shell or image may set these anew.
-    for name in machine.find_misleading_variables():
+    for name in machine.find_conflicting_variables():
         del os.environ[name]
 
 

@@ -37,7 +37,7 @@ def run(
     nodes: Sequence[Node],
     *,
     capture: bool = False,
-    patience: float = math.inf,
+    timeout: float = math.inf,
 ) -> Outcome:
     """Return once the job has ended on every node that can be reached."""
     job = secrets.token_hex(8)
@@ -58,9 +58,9 @@ def run(
     reader = threading.Thread(target=output.extend, args=[mpirun.stdout or ()], daemon=True)
     reader.start()
     with _relaying_signals(mpirun) as received:
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while not _has_ended(mpirun, 0.2) and time.monotonic() < deadline:
-            if received or any(node.connection.has_trouble for node in nodes):
+            if received or any(node.connection.has_failed for node in nodes):
                 break
         timed_out = mpirun.poll() is None and time.monotonic() >= deadline
         gone = [node for node in nodes if node.connection.exit_status is not None]
@@ -74,17 +74,17 @@ def run(
     return Outcome(status, timed_out, bool(received), silent if status else [], output)
 
 
-def _ask_all(nodes: Sequence[Node], request: protocol.Message, patience: float) -> list[Node]:
+def _ask_all(nodes: Sequence[Node], request: protocol.Message, timeout: float) -> list[Node]:
     """Return the nodes that did not answer."""
     for node in nodes:
         node.connection.send(request)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     return [node for node in nodes if node.connection.receive(deadline) is None]
 
 
-def _has_ended(process: subprocess.Popen[bytes], patience: float) -> bool:
+def _has_ended(process: subprocess.Popen[bytes], timeout: float) -> bool:
     with suppress(subprocess.TimeoutExpired):
-        process.wait(patience)
+        process.wait(timeout)
     return process.returncode is not None
 
 

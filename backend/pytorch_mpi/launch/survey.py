@@ -12,12 +12,12 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts.host import is_ipv6
-from pytorch_mpi.launch import interfaces, silence
+from pytorch_mpi.launch import interfaces, connection_errors
 from pytorch_mpi.launch.connection import Connection, close_all
 from pytorch_mpi.launch.machine import Machine
 
 # Each takes two of the usual 1,024 file descriptors, and mpirun needs its own.
-MOST_NODES = 256
+MAX_NODES = 256
 _RESOLVE_SECONDS = 2
 
 
@@ -50,11 +50,11 @@ class Survey:
 
 @contextmanager
 def take(
-    hosts: Sequence[Host], folder: str, script: str | None, patience: float
+    hosts: Sequence[Host], folder: str, script: str | None, timeout: float
 ) -> Iterator[Survey]:
     """Without hosts, survey this machine. The agents stay until the block ends."""
     _require_usable(hosts)
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     itself = Host(socket.gethostname())
     hosts = hosts or [itself]
     # Recognised beforehand, so that no machine needs an ssh key for itself.
@@ -80,6 +80,7 @@ def resolve(names: Sequence[str]) -> dict[str, str]:
         with suppress(OSError, UnicodeError):
             addresses[name] = socket.gethostbyname(name)
 
+    # A ThreadPoolExecutor would wait at exit for a look-up that hangs.
     threads = [threading.Thread(target=look_up, args=[name], daemon=True) for name in names]
     for thread in threads:
         thread.start()
@@ -90,9 +91,9 @@ def resolve(names: Sequence[str]) -> dict[str, str]:
 
 
 def _require_usable(hosts: Sequence[Host]) -> None:
-    if len(hosts) > MOST_NODES:
+    if len(hosts) > MAX_NODES:
         raise InputError(
-            f"{len(hosts):,} hosts are listed, and this command handles {MOST_NODES}",
+            f"{len(hosts):,} hosts are listed, and this command handles {MAX_NODES}",
             "Use mpirun or `srun --mpi=pmix` directly.",
         )
     for host in hosts:
@@ -129,7 +130,7 @@ def _listed_twice(first: Host, second: Host) -> InputError:
 def _await(host: Host, connection: Connection, deadline: float) -> Node | Finding:
     answer = connection.receive(deadline)
     if answer is None:
-        return silence.explain(host, connection.exit_status, list(connection.noise))
+        return connection_errors.explain(host, connection.exit_status, list(connection.other_output))
     try:
         return Node(host, connection, Machine.from_json(answer["machine"]), answer["ports"])
     except (KeyError, TypeError):

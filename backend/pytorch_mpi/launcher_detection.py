@@ -5,7 +5,7 @@ import os
 _REMEDY = "Start it with `mpirun -n N python ...` or `srun --mpi=pmix`, or use another backend."
 
 
-def find_obstacle(world_size: int = -1) -> str | None:
+def unavailable_reason(world_size: int = -1) -> str | None:
     """Say why MPI cannot connect this job's processes, if the environment shows that it cannot.
 
     `world_size` is the size that the program itself states, if it does.
@@ -17,11 +17,11 @@ def find_obstacle(world_size: int = -1) -> str | None:
     )
     if started_by_mpi and not under_torchrun:
         return None
-    return explain_world_of_one(world_size)
+    return singleton_error(world_size)
 
 
-def explain_world_of_one(world_size: int = -1) -> str | None:
-    """Say why a world of one is wrong for this job, if it is."""
+def singleton_error(world_size: int = -1) -> str | None:
+    """Say why a singleton, which is MPI's world of one, is wrong for this job, if it is."""
     unknown = "a launcher without MPI, such as torch.multiprocessing.spawn"
     claims = (
         (_count("WORLD_SIZE") if "TORCHELASTIC_RUN_ID" in os.environ else 0, "torchrun"),

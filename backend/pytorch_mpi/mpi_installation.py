@@ -14,7 +14,7 @@ def find_loaded(stem: str) -> list[str]:
     return sorted(set(re.findall(pattern, os.fsdecode(Path("/proc/self/maps").read_bytes()))))
 
 
-def find_misleading(file: str) -> list[str]:
+def find_conflicting_variables(file: str) -> list[str]:
     """Name the variables that lead away from the Open MPI which has this program or library."""
     # It lies in PREFIX/bin, PREFIX/lib or, on Debian, PREFIX/lib/ARCH.
     above = Path(file).resolve().parent.parent
@@ -28,7 +28,7 @@ def find_misleading(file: str) -> list[str]:
 
 
 def explain(name: str) -> tuple[str, str]:
-    """Return the cause and the remedy for a misleading variable."""
+    """Return the cause and the remedy for a conflicting variable."""
     return (
         f"{name} is {os.environ[name]}, which belongs to another MPI",
         f"Run `unset {name}`, or start jobs with `pytorch-mpi run`, which leaves it out.",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from pytorch_mpi.findings import Finding, Report, has_faults, quotable
+from pytorch_mpi.findings import Finding, Report, has_faults, sanitize
 from pytorch_mpi.launch import mpirun, program, protocol, supervision
 from pytorch_mpi.launch.plan import Plan
 from pytorch_mpi.launch.protocol import Message
@@ -23,25 +23,25 @@ class Trial(NamedTuple):
 
 
 def run_all(
-    report: Report, launcher: mpirun.Mpirun, plan: Plan, patience: float, chosen: Mapping[str, str]
+    report: Report, launcher: mpirun.Mpirun, plan: Plan, timeout: float, chosen: Mapping[str, str]
 ) -> None:
     """`chosen` is the variables that the ranks get."""
     name = plan.launcher.name
-    staged = _run(launcher, plan, patience, {**chosen, _DEVICE_PATH: "staged"})
+    staged = _run(launcher, plan, timeout, {**chosen, _DEVICE_PATH: "staged"})
     judge(report, name, staged, plan.transport if len(plan.ranks) > 1 else "shared memory")
     if has_faults(report.findings):
         return
     if all("gpu" in facts for _, facts in staged.ranks):
-        direct = _run(launcher, plan, patience, {**chosen, _DEVICE_PATH: "direct"})
+        direct = _run(launcher, plan, timeout, {**chosen, _DEVICE_PATH: "direct"})
         judge_direct(report, name, staged, direct, chosen.get(_DEVICE_PATH) == "direct")
     else:
         report.observe(name, "CUDA-aware MPI", "not tried, since a rank has no GPU")
 
 
-def _run(launcher: mpirun.Mpirun, plan: Plan, patience: float, chosen: Mapping[str, str]) -> Trial:
+def _run(launcher: mpirun.Mpirun, plan: Plan, timeout: float, chosen: Mapping[str, str]) -> Trial:
     command = program.own_module("pytorch_mpi.doctor.probe").command
     words = mpirun.command_line(launcher, plan, command, chosen)
-    outcome = supervision.run(words, chosen, plan.nodes, capture=True, patience=patience)
+    outcome = supervision.run(words, chosen, plan.nodes, capture=True, timeout=timeout)
     if outcome.was_interrupted:
         raise KeyboardInterrupt
     hosts = [node.name for node, count in plan.ranks.items() for _ in range(count)]
@@ -53,9 +53,9 @@ def _run(launcher: mpirun.Mpirun, plan: Plan, patience: float, chosen: Mapping[s
         elif line.strip(b"-\r\n "):
             others.append(line.decode(errors="replace"))
     if outcome.timed_out:
-        return Trial(ranks, f"it did not finish in {patience:g} s")
+        return Trial(ranks, f"it did not finish in {timeout:g} s")
     if outcome.status or not all("all_reduce" in facts for _, facts in ranks):
-        return Trial(ranks, quotable(" ".join(others)) or f"exit status {outcome.status}")
+        return Trial(ranks, sanitize(" ".join(others)) or f"exit status {outcome.status}")
     return Trial(ranks, None)
 
 
@@ -96,7 +96,7 @@ def judge_direct(
         rates = f"broadcast at {_rate(after)}, against {_rate(before)} staged"
         report.observe(launcher, "CUDA-aware MPI", f"works: {rates}, so {advice}")
         return
-    errors = (quotable(facts["error"]) for _, facts in direct.ranks if "error" in facts)
+    errors = (sanitize(facts["error"]) for _, facts in direct.ranks if "error" in facts)
     reason = next(errors, direct.failure)
     if is_chosen:
         cause = f"{_DEVICE_PATH} is direct, but CUDA-aware transfers fail ({reason})"
@@ -154,7 +154,7 @@ def _judge_libraries(host: str, facts: Message) -> Iterator[Finding]:
 
 
 def _explain_error(host: str, facts: Message) -> Finding:
-    error = quotable(facts["error"])
+    error = sanitize(facts["error"])
     if missing := re.search(r"(\S+): cannot open shared object file", error):
         return Finding(
             host,

@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from pytorch_mpi import installation
-from pytorch_mpi.findings import Finding, Report, quotable
+from pytorch_mpi import mpi_installation
+from pytorch_mpi.findings import Finding, Report, sanitize
 from pytorch_mpi.launch import survey
 from pytorch_mpi.launch.interfaces import LOOPBACK
 from pytorch_mpi.launch.machine import SHARED_MEMORY
@@ -13,13 +13,13 @@ from pytorch_mpi.launch.mpirun import Mpirun
 from pytorch_mpi.launch.plan import Plan
 from pytorch_mpi.launch.survey import Node
 
-_LEAST_FREE_BYTES = 256 << 20
+_MIN_FREE_BYTES = 256 << 20
 
 
 def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.observe(launcher.name, "mpirun", f"Open MPI {ours.version}, {ours.path}")
-    for name in ours.misleading:
-        report.findings.append(Finding(launcher.name, name, *installation.explain(name), "warning"))
+    for name in ours.conflicting_variables:
+        report.findings.append(Finding(launcher.name, name, *mpi_installation.explain(name), "warning"))
     found = shutil.which("mpirun")
     if found is None or Path(found).samefile(ours.path):
         return
@@ -62,7 +62,7 @@ def _check_space(report: Report, node: Node) -> None:
     free = {folder: f"{size >> 20:,} MiB" for folder, size in node.machine.free_bytes.items()}
     report.observe(node.name, "free space", ", ".join(f"{free[each]} in {each}" for each in free))
     for folder, size in node.machine.free_bytes.items():
-        if size >= _LEAST_FREE_BYTES:
+        if size >= _MIN_FREE_BYTES:
             continue
         if folder == SHARED_MEMORY:
             cause = f"{folder} has only {free[folder]} free, and DataLoader workers may need more"
@@ -87,7 +87,7 @@ def _check_master_addr(report: Report, plan: Plan) -> None:
                 Finding(
                     node.name,
                     "MASTER_ADDR",
-                    f"MASTER_ADDR is {quotable(value)}, by which the others cannot reach "
+                    f"MASTER_ADDR is {sanitize(value)}, by which the others cannot reach "
                     f"{first.name}, the first host",
                     "Unset it, also in the shell's start-up files. `pytorch-mpi run` sets it.",
                 )

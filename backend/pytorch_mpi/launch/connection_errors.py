@@ -3,7 +3,7 @@
 import re
 import sys
 
-from pytorch_mpi.findings import Finding, quotable
+from pytorch_mpi.findings import Finding, sanitize
 from pytorch_mpi.hosts import Host
 
 _SSH_FAILED = 255
@@ -48,7 +48,7 @@ def explain(host: Host, status: int | None, output: list[str]) -> Finding:
     target = f"-p {host.port} {host.login}" if host.port else host.login
     words = {"name": host.name, "target": target, "ssh": f"ssh {target}", "prefix": sys.prefix}
     said = "\n".join(output)
-    last_line = quotable(next((line for line in reversed(output) if line), "no message"))
+    last_line = sanitize(next((line for line in reversed(output) if line), "no message"))
 
     def finding(check: str, cause: str, remedy: str) -> Finding:
         return Finding(host.name, check, cause, remedy.format(**words))

@@ -1,4 +1,4 @@
-"""The commands' options."""
+"""Parses the command line. It uses argparse, since click may be missing beside PyTorch."""
 
 import argparse
 import ipaddress

@@ -10,13 +10,13 @@ from types import ModuleType, TracebackType
 
 import torch.distributed as dist
 
-from pytorch_mpi import extension, installation, launcher, settings
+from pytorch_mpi import extension, launcher_detection, mpi_installation, settings
 
 # After an uncaught exception, exit handlers and other threads get this long.
 _TIME_TO_EXIT = timedelta(seconds=1)
 
 
-class Job:
+class World:
     def __init__(self, native: ModuleType, chosen: settings.Settings, timeout: timedelta) -> None:
         """Share the store's address and compare settings. Every rank must do this."""
         self._native = native
@@ -52,29 +52,29 @@ class Job:
         )
 
 
-_job: Job | None = None
+_world: World | None = None
 _native: ModuleType | None = None
 
 
-def is_possible() -> bool:
-    return _job is not None or not (launcher.find_obstacle() or extension.find_obstacle())
+def is_available() -> bool:
+    return _world is not None or not (launcher_detection.unavailable_reason() or extension.unavailable_reason())
 
 
-def join(timeout: timedelta, world_size: int = -1) -> Job:
-    """Return the job, starting MPI at the first call. `world_size` is what the program expects."""
-    global _job, _native
-    if _job is None:
-        if obstacle := launcher.find_obstacle(world_size):
-            raise RuntimeError(obstacle)
+def join(timeout: timedelta, world_size: int = -1) -> World:
+    """Return the world, starting MPI at the first call. `world_size` is what the program expects."""
+    global _world, _native
+    if _world is None:
+        if reason := launcher_detection.unavailable_reason(world_size):
+            raise RuntimeError(reason)
         chosen = settings.read()
         _native = extension.load()
         _warn_of_another_mpi()
         _native.start(timeout)
         _end_job_on_uncaught_exception(_native)
-        _job = Job(_native, chosen, timeout)
-    if _job.size == 1 and (obstacle := launcher.explain_world_of_one(world_size)):
-        raise RuntimeError(obstacle)
-    return _job
+        _world = World(_native, chosen, timeout)
+    if _world.size == 1 and (reason := launcher_detection.singleton_error(world_size)):
+        raise RuntimeError(reason)
+    return _world
 
 
 def prepare_for_exit() -> None:
@@ -87,12 +87,12 @@ def _warn_of_another_mpi() -> None:
     """Said beforehand, since Open MPI then loses its defaults, or fails and names no cause."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
-    for library in installation.find_loaded("libmpi")[:1]:
-        for name in installation.find_misleading(library):
+    for library in mpi_installation.find_loaded("libmpi")[:1]:
+        for name in mpi_installation.find_conflicting_variables(library):
             # A wheel's libraries correct the variable as they load, unseen by Python.
             if getenv(name.encode()) == os.environb[name.encode()]:
                 sys.stderr.write(
-                    "pytorch-mpi: warning: {}. {}\n".format(*installation.explain(name))
+                    "pytorch-mpi: warning: {}. {}\n".format(*mpi_installation.explain(name))
                 )
 
 
