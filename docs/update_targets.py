@@ -8,12 +8,12 @@ import re
 import sys
 from pathlib import Path
 
-from mpiforge.channel import Channel
-from mpiforge.progress import Progress
-from mpiforge.project import Project
-from mpiforge.records import LEVELS
+from mpiforge.channel.local import Channel
+from mpiforge.channel.records import LEVELS
+from mpiforge.config.targets import Target
+from mpiforge.config.variants import load_config
+from mpiforge.machine.selection import select_targets
 from mpiforge.settings import Settings
-from mpiforge.targets import Target
 
 PAGE = Path(__file__).parent / "reference/targets.md"
 HEADER = "| Target | PyTorch from | Toolkit | glibc | GPUs | BLAS | Level |\n" + "|---" * 7 + "|\n"
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
             if record.package == "pytorch-mpi":
                 known = levels.get(record.target, LEVELS[0])
                 levels[record.target] = max(record.level, known, key=LEVELS.index)
-    targets = Project(Settings(), Progress()).select(["*"])
+    targets = select_targets(Settings(), load_config(), ["*"])
     table = "".join(row(target, levels.get(target.id, LEVELS[0])) for target in targets)
     updated = text.partition(HEADER)[0] + HEADER + table
     if "--check" in arguments:

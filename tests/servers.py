@@ -14,8 +14,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from mpiforge import tools
-from mpiforge.progress import Progress
+from mpiforge.base import tools
 from mpiforge.settings import default_cache
 
 USER = "tester"
@@ -28,7 +27,7 @@ def user_cache():
 
 
 def program(name):
-    return tools.environment("test-servers", _PINS, user_cache(), Progress()) / name
+    return tools.environment("test-servers", _PINS, user_cache()) / name
 
 
 def free_port():

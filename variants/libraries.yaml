@@ -1,4 +1,5 @@
 # Who provides which shared library, for `mpiforge audit`. All names are globs.
+# A list may hold other lists, so that an alias can stand in it.
 
 libraries:
   # Every Linux distribution.
@@ -9,8 +10,10 @@ libraries:
   driver: [libcuda.so*, libnvidia-ml.so*]
   # A system's CUDA toolkit and cuDNN, for targets with `toolkit: system`.
   toolkit:
-    [libcudart.so*, libcublas*, libcufft*, libcurand.so*, libcusolver*, libcusparse.so*,
-     libcufile*, libcupti.so*, libcudnn*, libnvrtc*, libnvJitLink.so*, libnvToolsExt.so*]
+    - &cuda
+      [libcudart.so*, libcublas*, libcufft*, libcurand.so*, libcusolver*, libcusparse.so*,
+       libcufile*, libcupti.so*, libnvrtc*, libnvJitLink.so*]
+    - [libcudnn*, libnvToolsExt.so*]
   # A wheel's requirements.
   wheels:
     torch: [libtorch*, libc10*, libshm.so]
@@ -31,8 +34,6 @@ libraries:
     nvidia-nvjitlink*: [libnvJitLink.so*]
     nvidia-nvshmem*: [libnvshmem*]
     nvidia-nvtx*: [libnvToolsExt.so*]
-    cuda-toolkit:
-      [libcudart.so*, libcublas*, libcufft*, libcurand.so*, libcusolver*, libcusparse.so*,
-       libcufile*, libcupti.so*, libnvrtc*, libnvJitLink.so*]
+    cuda-toolkit: *cuda
   # Folders that a library's search path may name.
   folders: [/lib*, /usr/lib*, /usr/local/lib*, /usr/local/cuda*, /opt/nvidia/*]

@@ -29,10 +29,6 @@ class UnreachableError(MpiforgeError):
     """A source's origin did not deliver, so another origin may be tried."""
 
 
-class WrongHashError(MpiforgeError):
-    """A source arrived with other content than was pinned."""
-
-
 class StepError(MpiforgeError):
     """A package's build or tests failed."""
 

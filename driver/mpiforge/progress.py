@@ -1,24 +1,33 @@
-"""How the library tells a front end what it is doing."""
+"""Tells a front end what is going on. As with `logging`, nothing shows until one is installed."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 ShowLine = Callable[[str], None]
 
 
-class Progress:
-    """Reports nothing. The command line overrides it."""
+class Reporter:
+    def step(self, title: str) -> AbstractContextManager[ShowLine]:
+        return nullcontext(lambda line: None)
 
-    @contextmanager
-    def step(self, title: str) -> Iterator[ShowLine]:
-        """Time a step. The value takes the step's latest line of output."""
-        yield lambda line: None
+    def say(self, message: str, *, is_warning: bool) -> None:
+        pass
 
-    def note(self, message: str) -> None:
-        """Say something that is not a step."""
 
-    def warn(self, message: str) -> None:
-        """Say something that the user may not expect."""
+reporter = Reporter()
+
+
+def step(title: str) -> AbstractContextManager[ShowLine]:
+    """Time a step. The value takes the step's latest line of output."""
+    return reporter.step(title)
+
+
+def note(message: str) -> None:
+    reporter.say(message, is_warning=False)
+
+
+def warn(message: str) -> None:
+    reporter.say(message, is_warning=True)
 
 
 def megabytes(count: int) -> str:

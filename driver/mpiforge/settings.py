@@ -41,3 +41,7 @@ class Settings:
     def __post_init__(self) -> None:
         # Builders run in other folders.
         object.__setattr__(self, "cache", self.cache.resolve())
+
+    @property
+    def ccache(self) -> Path:
+        return Path(os.getenv("CCACHE_DIR") or self.cache / "ccache").resolve()

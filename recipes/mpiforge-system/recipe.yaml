@@ -21,4 +21,6 @@ about:
   license_file: LICENSE
 
 extra:
-  selector: true
+  always: true
+  keep_build_string: true
+  metapackage: true

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from testbed import Testbed
 
-from mpiforge import conda, host
+from mpiforge.base import conda
 
 BACKEND = Path(__file__).resolve().parents[2] / "backend"
 # The parsers are tested from the source, in an interpreter that has no torch.
@@ -43,8 +43,8 @@ def prefix(scratch):
     subprocess.run([sys.executable, "-m", "mpiforge", "build", "deepspeed"], check=True)
     channel = Path(os.environ.get("MPIFORGE_CHANNEL", "channel")).resolve().as_uri()
     specs = ["deepspeed", "pip", "transformers 5.*"]
-    packages = conda.solve(specs, [channel, "conda-forge"], host.this_platform(), {})
-    conda.install(packages, scratch / "env", host.this_platform())
+    packages = conda.solve(specs, [channel, "conda-forge"], conda.this_platform(), {})
+    conda.install(packages, scratch / "env", conda.this_platform())
     python = scratch / "env/bin/python"
     # conda-forge's needs a gRPC for the same Abseil as PyTorch's, and there is not always one.
     subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorboard==2.*"], check=True)

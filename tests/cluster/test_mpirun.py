@@ -12,7 +12,7 @@ import subprocess
 import pytest
 from testbed import finish, succeeded
 
-from mpiforge import conda, host
+from mpiforge.base import conda
 
 SLOTS = "node1 slots=2\nnode2 slots=1\nnode3 slots=2\n"
 FILE = "--hostfile slots"
@@ -28,8 +28,8 @@ WHERE = saying("$(hostname)")
 
 @pytest.fixture(scope="module")
 def stock(scratch):
-    packages = conda.solve(["openmpi 5.0.11.*"], ["conda-forge"], host.this_platform(), {})
-    conda.install(packages, scratch / "stock", host.this_platform())
+    packages = conda.solve(["openmpi 5.0.11.*"], ["conda-forge"], conda.this_platform(), {})
+    conda.install(packages, scratch / "stock", conda.this_platform())
     return scratch / "stock/bin/mpirun"
 
 

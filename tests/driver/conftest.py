@@ -7,8 +7,7 @@ import servers
 from forge import Forge
 from hypothesis import settings
 
-from mpiforge import tools
-from mpiforge.progress import Progress
+from mpiforge.base import tools
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -18,13 +17,13 @@ settings.load_profile("seeded")
 def shared_cache():
     """The user's cache, from which every test borrows the installed builders."""
     cache = servers.user_cache()
-    tools.provision("rattler-build", cache, Progress())
+    tools.provision("rattler-build", cache)
     return cache
 
 
 @pytest.fixture(scope="session")
 def conda(shared_cache):
-    return tools.provision("conda-build", shared_cache, Progress()).with_name("conda")
+    return tools.provision("conda-build", shared_cache).with_name("conda")
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiforge import instructions, mirror, page
+from mpiforge.channel import instructions, mirror
+from mpiforge.channel.records import Inputs, Record, parse_record
 from mpiforge.errors import InputError
-from mpiforge.records import Inputs, Record, parse_record
-from mpiforge.stores.address import parse_address
+from mpiforge.publishing import page
+from mpiforge.remote.address import parse_address
 
 STARTS = st.sampled_from(["", "s3://", "HTTPS://", "file://", "quetz+http://", "ftp://", "s3:/"])
 PARTS = st.lists(st.sampled_from([*"/:@?#.~% \0é[]", "..", "host", "9000", "t", "%00"]), max_size=8)
@@ -66,5 +67,5 @@ def test_a_mangled_record_is_refused_or_can_be_shown(data, junk):
     except InputError as error:
         assert "there" in error.summary
     else:
-        assert b"conda install" in page.render(instructions.offers(records, ["channel"]))
+        assert b"conda install" in page.render(instructions.for_targets(records, ["channel"]))
         assert mirror.hidden(records)

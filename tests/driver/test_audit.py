@@ -11,8 +11,8 @@ from forge import TARGET
 
 from mpiforge.audit.elf import read_binary
 from mpiforge.audit.run import audit
-from mpiforge.progress import Progress
-from mpiforge.project import Project
+from mpiforge.config.variants import load_config
+from mpiforge.machine.selection import select_target
 from mpiforge.settings import Settings
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it compiles for x86")
@@ -45,9 +45,9 @@ def wheel(*files, requires=()):
 def check(forge):
     def run(package, target=TARGET, **variant):
         forge.variants(rules=[{"match": {"system": "*"}, "variant": variant}])
-        settings = Settings(cache=forge.root / "cache", variants=(forge.root / "mine.yaml",))
-        project = Project(settings, Progress())
-        findings = audit(project, package, project.select([target])[0], [], forge.root)
+        config = load_config([forge.root / "mine.yaml"])
+        chosen = select_target(Settings((target,)), config)
+        findings = audit(package, chosen, config, [], forge.root)
         return [(finding.check, finding.problem) for finding in findings]
 
     return run

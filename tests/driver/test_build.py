@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 from forge import OTHER_PYTHON, TARGET, installed
 
-from mpiforge import tools
+from mpiforge.base import tools
 from mpiforge.cli.commands import mpiforge
-from mpiforge.progress import Progress
 
 
 def test_build_goes_in_dependency_order_and_pins_exact_builds(chain):
@@ -220,7 +219,7 @@ def test_conda_build_builds_and_tests_the_same_recipes(chain):
 
 def test_plain_rattler_build_takes_the_rendered_variant(chain, shared_cache):
     chain.run("render", "--output", "variant.yaml")
-    program = tools.provision("rattler-build", shared_cache, Progress())
+    program = tools.provision("rattler-build", shared_cache)
     for name in ("zlow", "mid", "app"):
         command = [program, "build", "-r", f"recipes/{name}", "-m", "variant.yaml"]
         subprocess.run([*command, "-c", chain.vendor.as_uri()], cwd=chain.root, check=True)

@@ -14,9 +14,8 @@ import servers
 import yaml
 from forge import OTHER_PYTHON, REPOSITORY, TARGET, installed
 
+from mpiforge.config.variants import load_config
 from mpiforge.export.runtime import Runtime
-from mpiforge.settings import DATA
-from mpiforge.variants import load_variants
 
 pytestmark = pytest.mark.delivery
 
@@ -284,7 +283,7 @@ def test_system_libraries_that_are_too_old_for_the_wheel_are_named(tmp_path, mon
     install_verbs("1.16")
     link("lib/libib.so", "void ibv(void); void f(void) { ibv(); }", "-L.", "-l:libibverbs.so.1")
     (tmp_path / "conda-meta/ucx.json").write_text('{"name": "ucx", "files": ["lib/libib.so"]}')
-    rules = load_variants(DATA / "variants").exports.wheel
+    rules = load_config().exports.wheel
     runtime = Runtime(tmp_path, tmp_path / "wheel", rules, ["*"], lambda arguments: None)
     runtime.assemble(["ucx"])
     assert runtime.lacking_in_system() == []

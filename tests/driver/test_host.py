@@ -2,11 +2,10 @@
 
 import pytest
 
-from mpiforge import host
-from mpiforge.settings import DATA
-from mpiforge.variants import load_variants
+from mpiforge.config.variants import load_config
+from mpiforge.machine import detection
 
-MACHINES = load_variants(DATA / "variants").machines
+MACHINES = load_config().machines
 JP6, JP7 = "jp6-cu129-py312-torch2.10", "jp7-cu130-py312-torch2.13"
 SPARK = "spark-cu130-py312-torch2.13"
 
@@ -75,7 +74,7 @@ def detect(root, files, machine):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    return host.detect(MACHINES, root, machine)
+    return detection.detect(MACHINES, root, machine)
 
 
 @pytest.mark.parametrize(("files", "expected"), ARM.values(), ids=ARM)

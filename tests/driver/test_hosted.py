@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 from servers import free_port
 
-from mpiforge import conda, hosted
-from mpiforge.stores.address import parse_address
+from mpiforge.base import conda
+from mpiforge.publishing import services
+from mpiforge.remote.address import parse_address
 
 pytestmark = pytest.mark.delivery
 
@@ -144,7 +145,8 @@ def packages(forge):
 
 
 def test_a_service_gets_what_it_lacks_in_order_and_keeps_what_it_has(built, service):
-    built.run("publish", service.destination, "--dry-run")
+    rows = built.json("publish", service.destination, "--dry-run")
+    assert rows == [{"file": f"linux-64/{name}", "action": "upload"} for name in packages(built)]
     assert service.uploads == []
     service.failures = 1
     said = built.run("publish", service.destination).stderr
@@ -156,7 +158,8 @@ def test_a_service_gets_what_it_lacks_in_order_and_keeps_what_it_has(built, serv
 
     # Before the service has indexed them, too.
     service.is_indexed = False
-    assert {row["action"] for row in built.json("publish", service.destination)} == {"keep"}
+    kept = [{"file": f"linux-64/{name}", "action": "keep"} for name in packages(built)]
+    assert built.json("publish", service.destination) == kept
     service.is_indexed = True
     service.packages = {service.uploads[-1]: b"another build"}
     assert "a published file never changes" in built.error("publish", service.destination, status=1)
@@ -176,7 +179,9 @@ def test_each_fault_of_a_service_gets_one_message_without_the_token(built, servi
     built.env[service.variable] = f"wrong-{TOKEN}"
     assert "refused access (401)" in refusal()
     service.is_private = False
-    assert "(401)" in refusal()
+    server = service.url + {"artifactory": "/artifactory", "anaconda": "/api"}.get(service.kind, "")
+    remedy = f"Set {service.variable}, or sign in with `rattler-build auth login`."
+    assert refusal() == f"{server} refused the credentials (401)\n  {remedy}\n"
     del built.env[service.variable]
     assert f"needs credentials\n  Set {service.variable}" in refusal()
     assert service.uploads == []
@@ -211,7 +216,7 @@ def test_nothing_becomes_public_unasked(built, service):
 def test_an_owner_alone_names_anacondas_own_hosting(start, end, label):
     """Addresses are only worked out here, and nothing is asked."""
     domain = conda.default_host().partition(".")[2]
-    found = hosted.endpoints(parse_address(f"anaconda://{start.format(domain=domain)}team{end}"))
+    found = services.endpoints(parse_address(f"anaconda://{start.format(domain=domain)}team{end}"))
     assert found.server == f"https://api.{domain}"
     assert found.channel == f"https://conda.{domain}/team{end}"
     assert found.options == ["--owner=team", f"--channel={label}"]

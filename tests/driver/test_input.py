@@ -8,10 +8,10 @@ from forge import TARGET
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiforge import document
+from mpiforge.config import document
+from mpiforge.config.variants import load_config
 from mpiforge.errors import InputError
 from mpiforge.settings import DATA
-from mpiforge.variants import load_variants
 
 MINE = """\
 systems:
@@ -25,7 +25,7 @@ matrix:
 
 
 def load(path):
-    return load_variants(DATA / "variants", [path])
+    return load_config([path])
 
 
 @pytest.mark.parametrize(
@@ -35,11 +35,23 @@ def load(path):
         MINE.replace("\n", "\r\n").encode("utf-8-sig"),
         MINE.replace("\n", "\r").encode(),
         MINE.encode("utf-16"),
+        f"\ufeff{MINE}".encode("utf-16-be"),
+        MINE.replace("12.9", "&v 12.9").replace("2.10", "&v 2.10").encode(),
         MINE.upper().encode(),
         ("---\n\n# mine\n" + MINE.replace("\n", "  \n\n") + "---\n").encode(),
         MINE.replace("3.10", "'3.10'").replace("- system: desk", "- <<: {system: desk}").encode(),
     ],
-    ids=["plain", "crlf-bom", "cr", "utf-16", "upper-case", "blank-lines", "quoted-and-merged"],
+    ids=[
+        "plain",
+        "crlf-bom",
+        "cr",
+        "utf-16",
+        "utf-16-be",
+        "anchor-twice",
+        "upper-case",
+        "blank-lines",
+        "quoted-and-merged",
+    ],
 )
 def test_a_variant_file_means_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "mine.yaml").write_bytes(saved)
@@ -66,7 +78,8 @@ def test_an_unquoted_3_10_reaches_the_builder_as_written(forge):
         (MINE + "---\nmatrix: []\n", 9, "a second YAML document"),
         ("variant:\n  python: [3.10, 3.11]\n", 2, "exactly one value"),
         ("exclude:\n- {match: {cuda: '>= x'}, reason: no}\n", 2, "cannot read the condition"),
-        ("a: &a [*a]\n", 1, "refers to no finished"),
+        ("a: &a [*a]\n", 1, "Check the brackets and the aliases"),
+        ("\nmatrix: *all\n", 2, "Put quotes around a value that starts with *"),
         ("- just a list\n", 1, "expected `key: value` pairs"),
         ("\n\nmatrix: \0\n", 3, "broken YAML"),
     ],

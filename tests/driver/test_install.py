@@ -1,6 +1,7 @@
-"""The driver outside a checkout."""
+"""mpiforge outside a checkout."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -19,8 +20,11 @@ def run(*command, **options):
 def repository(tmp_path_factory):
     """A git repository of the working tree."""
     copy = tmp_path_factory.mktemp("install") / "repository"
-    unwanted = shutil.ignore_patterns(".git", ".pixi", "build", "channel", "env")
-    shutil.copytree(REPOSITORY, copy, ignore=unwanted, symlinks=True)
+    listing = ("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for name in filter(None, run(*listing, cwd=REPOSITORY).split("\0")):
+        if os.path.lexists(REPOSITORY / name):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, copy / name, follow_symlinks=False)
     run("git", "init", cwd=copy)
     run("git", "add", ".", cwd=copy)
     run("git", "-c", "user.name=t", "-c", "user.email=t@t.invalid", "commit", "-m.", cwd=copy)
@@ -40,10 +44,13 @@ def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, reposit
     forge.use_real_recipes()
     fingerprints = (
         "import sys; from pathlib import Path;"
-        "from mpiforge import progress, project, settings;"
-        "asked = settings.Settings(cache=Path('cache'), targets=sys.argv[1:]);"
-        "own = project.Project(asked, progress.Progress());"
-        "print(settings.DATA, *(step.record.fingerprint for step in own.plan(own.targets())))"
+        "from mpiforge.config.variants import load_config;"
+        "from mpiforge.machine.selection import select_targets;"
+        "from mpiforge.planning.resolve import resolve;"
+        "from mpiforge.settings import DATA, Settings;"
+        "given = Settings(cache=Path('cache'), targets=sys.argv[1:]), load_config();"
+        "packages = resolve(*given, select_targets(*given)).packages;"
+        "print(DATA, *(package.draft.fingerprint for package in packages))"
     )
     outside = {"cwd": forge.root, "env": forge.env | {"PYTHONPATH": str(site)}}
     data, *theirs = run(sys.executable, "-c", fingerprints, TARGET, **outside).split()

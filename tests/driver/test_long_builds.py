@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiforge import logs, power
-from mpiforge.meter import Meter
+from mpiforge.building import logs
+from mpiforge.cli.meter import Meter
+from mpiforge.machine import power
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ import zipfile
 import pytest
 from forge import REPOSITORY, TARGET
 
-from mpiforge import conda
-from mpiforge.plan import link_specs
-from mpiforge.progress import Progress
-from mpiforge.project import Project
+from mpiforge.base import conda
+from mpiforge.config.variants import load_config
+from mpiforge.machine.detection import virtual_packages_for
+from mpiforge.machine.selection import select_targets
+from mpiforge.planning.packages import locked_specs
+from mpiforge.planning.plan import plan
+from mpiforge.planning.resolve import resolve
 from mpiforge.settings import Settings
 
 STACK = ["ucx", "openmpi", "pytorch-mpi"]
@@ -19,9 +22,9 @@ STACK = ["ucx", "openmpi", "pytorch-mpi"]
 @pytest.fixture(scope="module")
 def steps(shared_cache, tmp_path_factory):
     settings = Settings(cache=shared_cache, channel=tmp_path_factory.mktemp("empty"))
-    project = Project(settings, Progress())
+    config = load_config()
     by_target = {}
-    for step in project.plan(project.select(["*"])):
+    for step in plan(resolve(settings, config, select_targets(settings, config, ["*"]))).steps:
         by_target.setdefault(step.package.target.id, {})[step.record.package] = step
     return by_target
 
@@ -64,8 +67,11 @@ def test_the_container_target_takes_the_systems_toolkit_and_the_users_wheel(step
 )
 def test_the_pytorch_that_a_target_asks_for_solves(steps, target):
     package = steps[target]["pytorch-mpi"].package
-    specs = [*link_specs(package).values(), f"python {package.target.python}.*"]
-    solved = conda.solve(specs, ["conda-forge"], "linux-64", conda.pretended(package.target))
+    specs = [
+        *locked_specs(package.target, package.recipe).values(),
+        f"python {package.target.python}.*",
+    ]
+    solved = conda.solve(specs, ["conda-forge"], "linux-64", virtual_packages_for(package.target))
     (pytorch,) = (record for record in solved if record.name.normalized == "pytorch")
     assert str(pytorch.version) == steps[target]["pytorch-mpi"].record.version
 

@@ -10,7 +10,7 @@ from forge import wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiforge import capacity
+from mpiforge.machine import capacity
 
 MIB = 1 << 20
 CAP = 600 * MIB

@@ -10,7 +10,7 @@ import pytest
 import servers
 from forge import REPOSITORY
 
-from mpiforge import debian
+from mpiforge.planning import debian
 
 BASICS = ("bash", "flock", "mkdir", "rm", "sed", "tail", "touch", "uname")
 SYSTEM_PYTHON = Path("/usr/bin/python3")

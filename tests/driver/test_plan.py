@@ -6,13 +6,15 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpiforge.channel import Contents
-from mpiforge.plan import Package, in_order, plan
-from mpiforge.recipes import RenderedRecipe
-from mpiforge.settings import DATA
-from mpiforge.variants import load_variants
+from mpiforge.channel.local import Contents
+from mpiforge.config.variants import load_config
+from mpiforge.planning.available import Available
+from mpiforge.planning.packages import describe, in_order
+from mpiforge.planning.plan import plan
+from mpiforge.planning.resolve import Resolution
+from mpiforge.recipes.rendering import RenderedRecipe
 
-TARGETS = load_variants(DATA / "variants").targets[:2]
+TARGETS = load_config().targets[:2]
 
 
 @st.composite
@@ -43,8 +45,15 @@ def steps_for(graph, revisions, records, target=TARGETS[0]):
         for name in sorted(graph)
     ]
     numbers = {record.package: record.build_number for record in records}
-    packages = [Package(target, recipe, ()) for recipe in in_order(recipes, ())]
-    return plan(packages, Contents(records, numbers), {})
+    available = Available(Contents(records, numbers), records, numbers)
+    packages = {}
+    for recipe in in_order(recipes, ()):
+        packages[recipe.name] = describe(target, recipe, (), packages, (), {})
+    steps = plan(Resolution(list(packages.values()), available, {})).steps
+    # Resolving fetches the sources of exactly what will be built.
+    lacking = [package.recipe.name for package in available.lacking(packages.values())]
+    assert lacking == [step.record.package for step in steps if step.action == "build"]
+    return steps
 
 
 def built(steps):

@@ -2,78 +2,27 @@
 
 import hashlib
 import json
-import shlex
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from forge import OTHER_PYTHON, REPOSITORY, TARGET, installed
-from servers import PASSWORD, free_port, nginx, write_netrc
+from forge import OTHER_PYTHON, REPOSITORY, TARGET
+from places import INDEX, Place, uploads
+from servers import PASSWORD, free_port
 
-from mpiforge import conda as rattler
-from mpiforge import stores
+from mpiforge import remote
+from mpiforge.base import conda as rattler
+from mpiforge.remote.address import parse_address
+from mpiforge.remote.store import update
 
 pytestmark = pytest.mark.delivery
 
-INDEX = "linux-64/repodata.json"
 NAMES = ("zlow", "mid", "app")
-
-
-class Place:
-    """A folder or a path in a bucket, as the tests look into it."""
-
-    def __init__(self, forge, s3=None, bucket=None, name="team"):
-        self.forge, self.s3, self.bucket, self.name = forge, s3, bucket, name
-        self.folder = forge.root / name
-        self.address = f"s3://{bucket}/{name}" if s3 else str(self.folder)
-
-    def beside(self, name):
-        return Place(self.forge, self.s3, self.bucket, name)
-
-    def stamps(self):
-        """Return each file's name, with something that changes whenever it is written."""
-        if self.s3:
-            objects = self.s3.objects(self.bucket).items()
-            start = f"{self.name}/"
-            return {k[len(start) :]: o["LastModified"] for k, o in objects if k.startswith(start)}
-        paths = (path for path in self.folder.rglob("[!.]*") if path.is_file())
-        return {str(path.relative_to(self.folder)): path.stat().st_mtime_ns for path in paths}
-
-    def read(self, name):
-        if self.s3:
-            return self.s3.read(self.bucket, f"{self.name}/{name}")
-        return (self.folder / name).read_bytes()
-
-    def write(self, name, data):
-        if self.s3:
-            self.s3.client.put_object(Bucket=self.bucket, Key=f"{self.name}/{name}", Body=data)
-        else:
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.folder / name).write_bytes(data)
-
-    def listed(self):
-        return json.loads(self.read(INDEX))["packages.conda"]
-
-    def install_app(self):
-        """Check every listed file, install from a copy, and return the build number of `app`."""
-        copy = self.forge.root / f"copy-{len([*self.forge.root.glob('copy-*')])}"
-        for name in self.stamps():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (copy / name).write_bytes(self.read(name))
-        for file, entry in self.listed().items():
-            path = copy / "linux-64" / file
-            assert hashlib.sha256(path.read_bytes()).hexdigest() == entry["sha256"]
-            assert path.with_suffix(".record.json").exists()
-        solution = rattler.solve(["app"], [copy.as_uri()], "linux-64", {})
-        rattler.install(solution, copy / "env", "linux-64")
-        assert installed(copy / "env").keys() == {"zlow", "mid", "app"}
-        return int(installed(copy / "env")["app"].rpartition("_")[2])
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -82,10 +31,6 @@ def place(request, built, monkeypatch):
     if request.param == "folder":
         return Place(built)
     return Place(built, request.getfixturevalue("s3"), request.getfixturevalue("bucket"))
-
-
-def uploads(forge, *arguments):
-    return [row["file"] for row in forge.json("publish", *arguments) if row["action"] == "upload"]
 
 
 def test_dependencies_go_first_the_index_last_and_a_second_publish_sends_nothing(built, place):
@@ -263,7 +208,7 @@ def test_publishers_at_once_lose_no_package(built, place):
 def test_a_write_between_anothers_read_and_write_is_kept(built, place, monkeypatch):
     for name, value in built.env.items():
         monkeypatch.setenv(name, value)
-    store = stores.open_store(stores.address.parse_address(place.address))
+    store = remote.open_store(parse_address(place.address))
     intruders = [b"second", b"first"]
 
     def append(old):
@@ -271,9 +216,9 @@ def test_a_write_between_anothers_read_and_write_is_kept(built, place, monkeypat
             place.write("notes", (old or b"") + intruders.pop() + b" ")
         return (old or b"") + b"ours"
 
-    assert stores.base.update(store, "notes", append)
+    assert update(store, "notes", append)
     assert place.read("notes") == b"first second ours"
-    assert not store.create("notes", Path(__file__), print)
+    assert not store.upload("notes", Path(__file__), print, overwrite=False)
     assert place.read("notes") == b"first second ours"
 
 
@@ -348,85 +293,6 @@ def test_bad_input_gets_one_message_and_writes_nothing(built, arguments, expecte
     assert not (built.root / "out").exists()
 
 
-def test_the_printed_lines_install_one_of_several_systems(built, conda):
-    del built.env["MPIFORGE_TARGET"]
-    shutil.rmtree(built.channel)
-    shutil.copytree(REPOSITORY / "recipes/mpiforge-system", built.recipes / "system")
-    constraint = {"run_constraints": ["mpiforge-system * ${{ system }}"]}
-    built.recipe(
-        "zlow", requirements=constraint, script="echo ${{ system }} > $PREFIX/share/system"
-    )
-    gpu = TARGET.replace("cpu", "gpu")
-    # Two machines: the second builds a selector of its own for a system that is published.
-    built.run("build", "--target", TARGET, "--target", gpu)
-    built.run("build", "mpiforge-system", "--target", TARGET, "--channel", "second")
-    said = built.run("publish", "it's here").stderr
-    assert uploads(built, "it's here", "--channel", "second") == []
-    lines = [line for line in said.splitlines() if line.startswith("  conda install")]
-    for line, system in zip(lines, ("x86cpu", "x86gpu"), strict=True):
-        built.conda(conda, "create", "--prefix", built.root / system, *shlex.split(line)[2:])
-        assert (built.root / system / "share/system").read_text() == f"{system}\n"
-
-    workspace = built.root / "workspace"
-    workspace.mkdir()
-    for_gpu = pixi_lines(said.partition(f"{gpu} is published")[2])
-    env = {name: value for name, value in built.env.items() if not name.startswith("PIXI_")}
-    env["CONDA_OVERRIDE_CUDA"] = "12.2"
-    for words in (["pixi", "init", "--channel", built.vendor.as_uri()], *for_gpu):
-        subprocess.run([REPOSITORY / "pixiw", *words[1:]], cwd=workspace, env=env, check=True)
-    assert (workspace / ".pixi/envs/default/share/system").read_text() == "x86gpu\n"
-
-
-def pixi_lines(said):
-    return [shlex.split(line) for line in said.splitlines() if line.startswith("  pixi")]
-
-
-@pytest.mark.parametrize(
-    ("target", "needs"),
-    [
-        ("x86gpu-cu129-py312-torch2.13", ["__cuda"]),
-        ("jp6-cu129-py312-torch2.10", ["__cuda >=12", "__glibc >=2.34"]),
-        ("spark-cu130-py312-torch2.13", ["__cuda >=13", "__glibc >=2.39"]),
-    ],
-)
-def test_the_printed_pixi_lines_solve_for_a_gpu_target(forge, target, needs):
-    # The boards' own glibc and CUDA, on this machine's CPU.
-    forge.variants(systems={name: {"platform": "linux-64"} for name in ("jp6", "spark")})
-    forge.recipe("app", requirements={"run": needs}, tests=[])
-    forge.env["MPIFORGE_TARGET"] = target
-    forge.run("build")
-    said = forge.run("publish", "team", "--min-level", "built").stderr
-    assert "List this channel first" in said
-    env = {name: value for name, value in forge.env.items() if not name.startswith("PIXI_")}
-    *setup, add = pixi_lines(said)
-    init = ["pixi", "init", "--channel", forge.vendor.as_uri()]
-    for words in (init, *setup, [*add, "--no-install"]):
-        subprocess.run([REPOSITORY / "pixiw", *words[1:]], cwd=forge.root, env=env, check=True)
-    assert "/team/linux-64/app-1.0" in (forge.root / "pixi.lock").read_text()
-
-
-def test_a_linked_package_is_mirrored_from_a_channel_with_a_password(built):
-    shutil.rmtree(built.recipes)
-    built.recipes.mkdir()
-    built.recipe("pytorch")
-    theirs = built.vendor_releases("pytorch")
-    built.recipe("app", needs=["pytorch ==1.0 ${{ pytorch_build }}"])
-    write_netrc(built.root)
-    with nginx(built.vendor, built.root / "nginx") as url:
-        rules = [{"match": {"system": "*"}, "variant": {"pytorch_build": "*"}}]
-        built.variants(channels=[url], rules=rules)
-        built.run("build", "--channel", "mixed")
-        built.recipe("pytorch", script="echo ours")
-        said = built.run("build", "pytorch", "--channel", "mixed").stderr
-        name = f"linux-64/pytorch-1.0-{theirs}.conda"
-        assert (built.root / "mixed" / name).read_bytes() == (built.vendor / name).read_bytes()
-        assert PASSWORD not in said
-
-        (built.root / "mixed" / name).write_bytes(b"cut")
-        built.run("build", "pytorch", "--channel", "mixed")
-        assert (built.root / "mixed" / name).read_bytes() == (built.vendor / name).read_bytes()
-
-
 def test_a_selector_of_a_killed_or_racing_publisher_stands_in_for_ours(built):
     shutil.copytree(REPOSITORY / "recipes/mpiforge-system", built.recipes / "system")
     for channel in ("channel", "second"):
@@ -445,57 +311,3 @@ def test_a_selector_of_a_killed_or_racing_publisher_stands_in_for_ours(built):
         assert place.listed()[theirs.name]["sha256"] == digest
         assert json.loads(place.read(f"linux-64/{record.name}"))["sha256"] == digest
         assert uploads(built, place.address) == []
-
-
-def test_a_destination_that_mixes_providers_gets_the_package_that_it_hides(built):
-    shutil.rmtree(built.recipes)
-    built.recipes.mkdir()
-    built.recipe("pytorch")
-    theirs = built.vendor_releases("pytorch")
-    built.recipe("app", needs=["pytorch ==1.0 ${{ pytorch_build }}"])
-    built.variants(rules=[{"match": {"system": "*"}, "variant": {"pytorch_build": "*"}}])
-    del built.env["MPIFORGE_TARGET"]
-    built.run("build", "--target", TARGET, "--channel", "linked")
-    built.run("publish", "team", "--channel", "linked")
-    built.recipe("pytorch", script="echo ours")
-    built.run("build", "pytorch", "--target", TARGET, "--channel", "own")
-    assert f"linux-64/pytorch-1.0-{theirs}.conda" in uploads(built, "team", "--channel", "own")
-    assert uploads(built, "team", "--channel", "own") == []
-    channels = [(built.root / "team").as_uri(), built.vendor.as_uri()]
-    assert theirs in {
-        str(record.build) for record in rattler.solve(["app"], channels, "linux-64", {})
-    }
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.links += [value for name, value in attributes if name == "href"]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def test_the_page_shows_each_target_and_keeps_markup_as_text(built):
-    del built.env["MPIFORGE_TARGET"]
-    summary = """<script>alert("é")</script> <img src=x onerror='f()'> &amp; </td>"""
-    built.recipe("mid", needs=["zlow"], about={"summary": summary, "license_file": "LICENSE"})
-    newest = built.json("build", "--target", TARGET, "--target", OTHER_PYTHON)
-    built.run("publish", "team", "--url", "https://conda.example/<b>")
-    page = Page((built.root / "team/index.html").read_text())
-    assert not page.tags & {"script", "img"}
-    assert page.text.count(summary) == 2
-    for record in newest:
-        assert f"./linux-64/{record['file']}" in page.links
-        if record["package"] == "app":
-            assert f"{record['target']} tested" in page.text
-            line = f"conda install -c 'https://conda.example/<b>' -c {built.vendor.as_uri()}"
-            assert f"{line} app=1.0={record['build']}" in page.text
-    files = [link for link in page.links if not link.startswith("#")]
-    assert len(files) == 12
-    assert all((built.root / "team" / link).is_file() for link in files)

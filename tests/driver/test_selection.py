@@ -66,3 +66,21 @@ def test_each_system_installs_its_own_builds_with_conda_and_pixi(mixed, conda):
     for system, target in {"one": FROM_VENDOR, "two": FROM_WHEEL}.items():
         mixed.run("install", f"own-{system}", "app", "--target", target)
         assert installed(mixed.root / f"own-{system}") == installed(mixed.root / system)
+
+
+def test_each_trait_of_the_selector_is_data_that_any_recipe_can_have(forge):
+    forge.recipe("app")
+    forge.recipe("eager", extra={"always": True})
+    forge.recipe("quiet", build={}, tests=[{"script": "true"}], extra={"metapackage": True})
+    named = {"string": "mine", "script": "mkdir $PREFIX/share; touch $PREFIX/share/named"}
+    forge.recipe("named", build=named, extra={"keep_build_string": True})
+    assert sorted(name for name, _ in forge.actions("app")) == ["app", "eager"]
+
+    def listed():
+        return {record["package"]: record["file"] for record in forge.json("build")}
+
+    first = listed()
+    assert (sorted(first), first["named"]) == (["app", "eager", "named"], "named-1.0.0-mine.conda")
+    assert forge.names() == ["app", "eager", "named", "quiet"]
+    forge.edit("named")
+    assert listed() == first | {"named": "named-1.0.1-mine.conda"}

@@ -9,10 +9,12 @@ import pytest
 import yaml
 from forge import REPOSITORY, TARGET
 
-from mpiforge import tools
-from mpiforge.progress import Progress
-from mpiforge.project import Project
-from mpiforge.recipes import variant_text
+from mpiforge.base import tools
+from mpiforge.config.variants import load_config
+from mpiforge.machine.selection import select_target, select_targets
+from mpiforge.planning.plan import plan
+from mpiforge.planning.resolve import resolve
+from mpiforge.recipes.rendering import variant_text
 from mpiforge.settings import Settings
 
 RECIPE = REPOSITORY / "recipes/pytorch"
@@ -21,14 +23,14 @@ RECIPE = REPOSITORY / "recipes/pytorch"
 @pytest.fixture(scope="module")
 def render(shared_cache, tmp_path_factory):
     folder = tmp_path_factory.mktemp("render")
-    project = Project(Settings(cache=shared_cache, torch_from="source"), Progress())
+    config = load_config()
 
     def rendered(target_id):
-        (target,) = project.select([target_id])
+        target = select_target(Settings((target_id,), "source"), config)
         source = {"pytorch_url": "https://example.org/a.tar.gz", "pytorch_sha256": "0" * 64}
         (folder / "variant.yaml").write_text(variant_text({**target.variant, **source}))
         command = [
-            *(tools.provision("rattler-build", shared_cache, Progress()), "build", "--render-only"),
+            *(tools.provision("rattler-build", shared_cache), "build", "--render-only"),
             *("-q", "-r", RECIPE, "-m", "variant.yaml", "--target-platform", target.platform),
         ]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -83,9 +85,10 @@ def test_a_machine_without_a_gpu_compiles_no_cuda(render):
 def test_the_users_flags_are_in_the_record_and_the_fingerprint(shared_cache, tmp_path):
     def records(flags):
         (tmp_path / "mine.yaml").write_text(yaml.safe_dump({"variant": {"pytorch_flags": flags}}))
-        places = {"cache": shared_cache, "channel": tmp_path, "variants": (tmp_path / "mine.yaml",)}
-        project = Project(Settings((TARGET,), "source", **places), Progress())
-        return {step.record.package: step.record for step in project.plan(project.targets())}
+        settings = Settings((TARGET,), "source", cache=shared_cache, channel=tmp_path)
+        config = load_config([tmp_path / "mine.yaml"])
+        resolution = resolve(settings, config, select_targets(settings, config))
+        return {step.record.package: step.record for step in plan(resolution).steps}
 
     usual, mine = records("none"), records("USE_KINETO=0")
     assert mine["pytorch"].inputs.variant["pytorch_flags"] == "USE_KINETO=0"

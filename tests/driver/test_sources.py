@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from mpiforge import debian
+from mpiforge.planning import debian
 
 needs_debian = pytest.mark.skipif(not debian.is_available(), reason="this machine is not Debian")
 POOL = "pool/main/t/tool/tool_1.0.orig.tar.gz"

@@ -14,10 +14,9 @@ from pathlib import Path
 
 import yaml
 
-from mpiforge.cli.display import TerminalProgress
-from mpiforge.fetch import fetch
+from mpiforge.config.sources import Source
+from mpiforge.planning.source_cache import fetch
 from mpiforge.settings import default_cache
-from mpiforge.sources import Source
 
 PYBIND11 = "pybind11==2.13.6"
 # Half of all files, which every build would hash and copy for nothing.
@@ -53,7 +52,7 @@ def assemble(tree):
     parts = yaml.safe_load(Path(__file__).with_name("debian_parts.yaml").read_text())
     for folder, (file, sha256) in parts.items():
         source = Source(Path(file).parent.name, "for PyTorch", "debian", file, sha256)
-        unpack(fetch(source, default_cache(), TerminalProgress()), tree / folder)
+        unpack(fetch(source, default_cache()), tree / folder)
 
     third_party, debian = tree / "third_party", tree / "debian"
     for name in ("kineto", "pocketfft"):

@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 import readme
 
-from mpiforge import tools
-from mpiforge.progress import Progress
+from mpiforge.base import tools
 from mpiforge.settings import default_cache
 
 
@@ -36,7 +35,7 @@ def records():
 def prefix(records):
     """What the README's conda commands install from a copy of the channel; the copy then goes."""
     cache = Path(os.environ.get("MPIFORGE_CACHE") or default_cache())
-    conda = tools.provision("conda-build", cache, Progress()).with_name("conda")
+    conda = tools.provision("conda-build", cache).with_name("conda")
     # Not pytest's folder, which only its owner can enter.
     with tempfile.TemporaryDirectory(prefix="mpiforge-stack-") as scratch:
         home = Path(scratch)

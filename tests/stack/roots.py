@@ -7,7 +7,8 @@ from pathlib import Path
 
 from servers import user_cache
 
-from mpiforge import debian, files
+from mpiforge.base import files
+from mpiforge.planning import debian
 
 _ENTER = """
 root=$1; shift

@@ -16,8 +16,7 @@ import servers
 from readme import REPOSITORY
 from roots import Root
 
-from mpiforge import tools
-from mpiforge.progress import Progress
+from mpiforge.base import tools
 
 pytestmark = pytest.mark.delivery
 
@@ -67,7 +66,7 @@ def folder(tmp_path):
 
 @pytest.fixture(scope="module")
 def conda():
-    return tools.provision("conda-build", servers.user_cache(), Progress()).with_name("conda")
+    return tools.provision("conda-build", servers.user_cache()).with_name("conda")
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from mpiforge.audit.archive import Unpacked
 from mpiforge.audit.elf import Binary, read_binary
-from mpiforge.audit.libraries import Libraries, is_among
-from mpiforge.matching import version_key
-from mpiforge.targets import Target
+from mpiforge.audit.unpack import Unpacked
+from mpiforge.config import Target
+from mpiforge.config.libraries import Libraries, is_among
+from mpiforge.config.matching import version_key
 
 # Each family of symbol versions, and the variant key that holds the target's newest.
 _VERSION_KEYS = {"GLIBC": "glibc", "GLIBCXX": "glibcxx", "CXXABI": "cxxabi"}
@@ -18,8 +19,7 @@ _VERSION_KEYS = {"GLIBC": "glibc", "GLIBCXX": "glibcxx", "CXXABI": "cxxabi"}
 _NUMBERED = {"GLIBC_ABI_DT_RELR": "GLIBC_2.36"}
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     check: str
     problem: str
     remedy: str

@@ -2,14 +2,14 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from mpiforge import conda
-from mpiforge.audit.archive import unpack
 from mpiforge.audit.checks import Checks
-from mpiforge.project import Project
-from mpiforge.targets import Target
+from mpiforge.audit.unpack import unpack
+from mpiforge.base import conda
+from mpiforge.config import Config, Target
+from mpiforge.machine.detection import virtual_packages_for
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Finding:
 
 
 def audit(
-    project: Project, path: Path, target: Target, channels: Sequence[str], under: Path
+    path: Path, target: Target, config: Config, channels: Sequence[str], under: Path
 ) -> list[Finding]:
     """Unpack and check a package in a temporary folder `under` another.
 
@@ -41,15 +41,13 @@ def audit(
         def install_requirements() -> dict[str, Path]:
             packages = conda.solve(
                 package.conda_requirements,
-                [*channels, *project.variants.channels],
+                [*channels, *config.channels],
                 target.platform,
-                conda.pretended(target),
+                virtual_packages_for(target),
                 constraints=package.conda_constraints,
             )
             conda.install(packages, prefix, target.platform)
             return {file.name: file for file in prefix.rglob("*.so*") if "stubs" not in file.parts}
 
-        checks = Checks(package, target, project.variants.libraries, install_requirements)
-        return [
-            Finding(target.id, path.name, file, **asdict(problem)) for file, problem in checks.run()
-        ]
+        checks = Checks(package, target, config.libraries, install_requirements)
+        return [Finding(target.id, path.name, file, *problem) for file, problem in checks.run()]

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import click
 
+from mpiforge import progress
 from mpiforge.cli import display
 from mpiforge.cli.commands import mpiforge
 from mpiforge.errors import InputError, MpiforgeError
@@ -48,6 +49,7 @@ def _exit(status: int) -> NoReturn:
 
 
 def main() -> None:
+    progress.reporter = display.TerminalReporter()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = _run()

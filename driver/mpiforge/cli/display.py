@@ -5,16 +5,20 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
+import click
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from mpiforge.base import files
+from mpiforge.cli.meter import Meter
 from mpiforge.errors import MpiforgeError
-from mpiforge.meter import Meter
-from mpiforge.progress import Progress, ShowLine
+from mpiforge.progress import Reporter, ShowLine
 
+STDOUT = Path("-")
 _HEARTBEAT_SECONDS = 60
 _console = Console(stderr=True, soft_wrap=True, force_terminal=sys.stderr.isatty())
 
@@ -28,8 +32,24 @@ def error(problem: MpiforgeError) -> None:
     say(str(problem), label="error: ", style="bold red")
 
 
-def as_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+def result(value: object) -> bool:
+    """Print it if --json was given, and return whether it was."""
+    if _wants_json():
+        print(json.dumps(value, indent=2))
+    return _wants_json()
+
+
+def _wants_json() -> bool:
+    return bool(click.get_current_context().params["as_json"])
+
+
+def write(path: Path, text: str) -> None:
+    """The path - stands for stdout, unless JSON goes there."""
+    if path != STDOUT:
+        files.write_text(path, text)
+        say(f"wrote {path}")
+    elif not _wants_json():
+        click.echo(text, nl=False)
 
 
 def _cell(value: object) -> str:
@@ -86,7 +106,7 @@ class _RunningStep:
         return self._spinner
 
 
-class TerminalProgress(Progress):
+class TerminalReporter(Reporter):
     """A live line for the running step in a terminal, and plain lines elsewhere."""
 
     @contextmanager
@@ -104,8 +124,5 @@ class TerminalProgress(Progress):
             raise
         say(running.summary(), label="done   ", style="green")
 
-    def note(self, message: str) -> None:
-        say(message)
-
-    def warn(self, message: str) -> None:
-        say(message, label="warning: ", style="yellow")
+    def say(self, message: str, *, is_warning: bool) -> None:
+        say(message, label="warning: " if is_warning else "", style="yellow")

@@ -9,20 +9,12 @@ from typing import Any
 
 import click
 
-from mpiforge import tools
-from mpiforge.cli.display import TerminalProgress
-from mpiforge.project import Project
+from mpiforge.base import tools
+from mpiforge.config.variants import load_config
+from mpiforge.planning.resolve import check_names
 from mpiforge.settings import Settings
 
 Command = Callable[..., int | None]
-
-
-class Commands(click.Group):
-    """Lists each command with its whole first paragraph, which click would cut to one line."""
-
-    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        cmd.short_help = (cmd.help or "").partition("\n\n")[0]
-        super().add_command(cmd, name)
 
 
 class UserPath(click.Path):
@@ -65,6 +57,15 @@ def option(flag: str, name: str = "", **details: Any) -> Callable[[Command], Com
 
 
 packages_argument = click.argument("packages", nargs=-1, metavar="[PACKAGE]...")
+
+
+def output_option(text: str, default: str | None = None, **checks: bool) -> Any:
+    return click.option("-o", "--output", type=UserPath(**checks), default=default, help=text)
+
+
+def file_option(default: str) -> Any:
+    text = f"The file to write, or - for stdout; {default} by default."
+    return output_option(text, dir_okay=False, allow_dash=True)
 
 
 def choice(choices: Sequence[str]) -> Any:
@@ -141,21 +142,27 @@ def choosing_options(settings: Settings) -> list[str]:
     return [f"--{flag}={value}" for flag, value in pairs if value]
 
 
-def with_project(command: Command) -> Command:
-    """Add the common options to a command, and pass it the Project that they describe."""
+class Commands(click.Group):
+    """Gives each command the common options, and passes it the Settings and the Config."""
 
-    @functools.wraps(command)
-    def run(**arguments: Any) -> int | None:
-        given = {field.name: arguments.pop(field.name) for field in fields(Settings)}
-        for pairs in ("local_sources", "source_versions"):
-            given[pairs] = dict(given[pairs])
-        settings = Settings(**{name: value for name, value in given.items() if value})
-        if given["cache"]:
-            # Downloaded conda packages are the largest part, so they move too.
-            os.environ.setdefault("RATTLER_CACHE_DIR", str(settings.cache / "rattler"))
-        return command(Project(settings, TerminalProgress()), **arguments)
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        # click would cut the description to one line.
+        cmd.short_help = (cmd.help or "").partition("\n\n")[0]
+        if cmd.callback and not isinstance(cmd, click.Group):
+            cmd.callback = functools.partial(_run, cmd.callback)
+            for add_option in _COMMON:
+                add_option(cmd)
+        super().add_command(cmd, name)
 
-    decorated: Command = run
-    for add_option in reversed(_COMMON):
-        decorated = add_option(decorated)
-    return decorated
+
+def _run(command: Command, /, as_json: bool, **arguments: Any) -> int | None:
+    given = {field.name: arguments.pop(field.name) for field in fields(Settings)}
+    for pairs in ("local_sources", "source_versions"):
+        given[pairs] = dict(given[pairs])
+    settings = Settings(**{name: value for name, value in given.items() if value})
+    if given["cache"]:
+        # Downloaded conda packages are the largest part, so they move too.
+        os.environ.setdefault("RATTLER_CACHE_DIR", str(settings.cache / "rattler"))
+    config = load_config(settings.variants)
+    check_names(settings, config)
+    return command(settings, config, **arguments)

@@ -1,1 +1,1 @@
-"""Other forms of a target: a wheel, a Dockerfile, a CI workflow."""
+"""Other forms of a target: a bundle, a wheel, a Dockerfile, a CI workflow."""

@@ -2,18 +2,17 @@
 
 import re
 
-from mpiforge import templating
+from mpiforge.base import templating
+from mpiforge.config import Config, Target
+from mpiforge.config.exports import IMAGE
 from mpiforge.errors import InputError
-from mpiforge.export.rules import IMAGE
-from mpiforge.project import Project
-from mpiforge.targets import Target
 
 BUNDLE = "bundle"
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
 
 
-def dockerfile(project: Project, target: Target, base: str | None) -> str:
-    images = [i for i in project.variants.exports.images if i.match.holds(target.facts)]
+def dockerfile(config: Config, target: Target, base: str | None) -> str:
+    images = [i for i in config.exports.images if i.match.holds(target.facts)]
     # An entry with neither only adds variables.
     chosen = next((image for image in images if image.base or image.reason), None)
     if not (base := base or (chosen.base if chosen else None)):

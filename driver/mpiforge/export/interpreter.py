@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpiforge import process
+from mpiforge.base import process
 from mpiforge.errors import InputError
 
 _MARK = "mpiforge: "

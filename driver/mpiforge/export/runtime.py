@@ -1,7 +1,8 @@
 """Turns installed conda packages into a folder that works wherever pip puts it.
 
 A wheel has no links and no installer that rewrites paths, so each library is kept once under its
-soname, and finds the others relative to itself.
+soname, and finds the others relative to itself. auditwheel copies only what an extension links,
+and would miss mpirun, its help files, and the plug-ins that Open MPI and UCX load by folder.
 """
 
 import json
@@ -14,12 +15,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mpiforge import files, process
 from mpiforge.audit.elf import Binary, read_binary
-from mpiforge.audit.libraries import is_among
+from mpiforge.base import files, process
+from mpiforge.base.process import Command
+from mpiforge.config.exports import WheelRules
+from mpiforge.config.libraries import is_among
 from mpiforge.errors import MpiforgeError
-from mpiforge.export.rules import WheelRules
-from mpiforge.process import Command
 
 LOCATOR = "libmpiforge-locate.so"
 

@@ -6,22 +6,27 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpiforge import build, capacity, conda, files, host, process, targets, templating, tools
+from mpiforge import progress
 from mpiforge.audit.elf import read_binary
+from mpiforge.base import conda, files, process, templating, tools
+from mpiforge.building.build import build
+from mpiforge.building.logs import Log
+from mpiforge.building.workspace import Workspace, open_workspace
+from mpiforge.channel import Channel, Record
+from mpiforge.config import Config, Target, targets
+from mpiforge.config.exports import WheelRules
 from mpiforge.errors import InputError
 from mpiforge.export.interpreter import Interpreter, probe
-from mpiforge.export.rules import WheelRules
 from mpiforge.export.runtime import LOCATOR, Runtime
-from mpiforge.logs import Log
-from mpiforge.project import Project
-from mpiforge.recipes import RenderedRecipe
-from mpiforge.records import Record
-from mpiforge.targets import Target
-from mpiforge.workspace import Workspace, open_workspace
+from mpiforge.machine import capacity
+from mpiforge.machine.detection import virtual_packages_for
+from mpiforge.machine.selection import select_target, select_targets
+from mpiforge.planning.resolve import resolve
+from mpiforge.recipes.rendering import RenderedRecipe
+from mpiforge.settings import Settings
 
 _TOOLS = ("ccache", "patchelf ==0.17.2", "pip", "wheel")
 # Takes the place of the build machine's path inside the carried files.
@@ -45,27 +50,26 @@ class Wheel:
         }
 
 
-def wheel(project: Project, python: str, folder: Path) -> Wheel:
+def wheel(settings: Settings, config: Config, python: str, folder: Path) -> Wheel:
     """Build it, test it, and only then put it in the folder."""
-    if not (rules := project.variants.exports.wheel):
+    if not (rules := config.exports.wheel):
         raise InputError("no variant file has `wheel`", "Add it to your exports.yaml.")
-    with project.progress.step(f"ask {python} about its PyTorch"):
+    with progress.step(f"ask {python} about its PyTorch"):
         interpreter = probe(python)
-    target = _target_for(project, interpreter)
-    _check(project, interpreter, target)
+    target = _target_for(interpreter, settings, config)
+    _check(interpreter, target, config)
     compiler = _compiler()
-    steps = project.plan([target], [rules.package])
-    recipe = next(s.package.recipe for s in steps if s.record.package == rules.package)
+    packages = resolve(settings, config, [target], [rules.package]).packages
+    recipe = next(package.recipe for package in packages if package.recipe.name == rules.package)
     if len(recipe.path_digests) != 1:
         raise InputError(
             f"{recipe.folder} cannot be exported as a wheel", "It needs one source, with `path`."
         )
     folder.mkdir(parents=True, exist_ok=True)
-    built = build.build(project, rules.carries, [target])
-    carried = [step.record for step in built if not step.record.selector]
+    carried = [step.record for step in build(settings, config, [target], rules.carries).listed]
     pins = (f"python {interpreter.python}.*", *_TOOLS, *rules.tools)
-    toolbox = tools.environment("wheel-tools", pins, project.settings.cache, project.progress)
-    with open_workspace(project) as workspace:
+    toolbox = tools.environment("wheel-tools", pins, settings.cache)
+    with open_workspace(settings, config) as workspace:
         maker = _Maker(workspace, rules, interpreter, target, toolbox, compiler)
         made = maker.make(recipe, carried)
         with files.replacing(folder / made.name) as partial:
@@ -78,29 +82,29 @@ def _major(version: str) -> str:
     return version.partition(".")[0]
 
 
-def _target_for(project: Project, interpreter: Interpreter) -> Target:
+def _target_for(interpreter: Interpreter, settings: Settings, config: Config) -> Target:
     """Only the target's system and CUDA matter, since Python and PyTorch are the user's."""
-    target = project.one_target()
+    target = select_target(settings, config)
     if not interpreter.cuda or _major(interpreter.cuda) == _major(target.cuda):
         return target
-    for other in () if project.settings.targets else project.select([f"{target.system}-*"]):
+    for other in select_targets(settings, config, [f"{target.system}-*"]):
         if _major(other.cuda) == _major(interpreter.cuda):
             return other
-    project.progress.warn(
+    progress.warn(
         f"this PyTorch has CUDA {interpreter.cuda}, and {target.id} has {target.cuda}, so GPU "
         "tensors can travel only through host memory. Pass --target to change that."
     )
     return target
 
 
-def _check(project: Project, interpreter: Interpreter, target: Target) -> None:
-    if target.platform != host.this_platform() or interpreter.machine != target.machine:
+def _check(interpreter: Interpreter, target: Target, config: Config) -> None:
+    if not target.is_native or interpreter.machine != target.machine:
         raise InputError(
             f"a wheel for {target.id} must be made on {target.machine}, with a Python for it",
             "Run this on the board, or in its container.",
         )
     series = ".".join(re.findall(r"\d+", interpreter.torch)[:2])
-    general = [e for e in project.variants.exclusions if {*e.match.patterns} <= {"python", "torch"}]
+    general = [e for e in config.exclusions if {*e.match.patterns} <= {"python", "torch"}]
     asked = replace(target, python=interpreter.python, torch=series)
     reason = targets.exclusion_reason(general, asked)
     if reason or not interpreter.is_distributed:
@@ -140,12 +144,8 @@ class _Maker:
         return self.workspace.root / "wheel"
 
     @property
-    def _project(self) -> Project:
-        return self.workspace.project
-
-    @property
     def _log(self) -> Path:
-        return self._project.settings.logs / self.target.id / "wheel.log"
+        return self.workspace.settings.logs / self.target.id / "wheel.log"
 
     def make(self, recipe: RenderedRecipe, carried: Sequence[Record]) -> Path:
         self._log.unlink(missing_ok=True)
@@ -153,8 +153,8 @@ class _Maker:
         files.copy_tree((recipe.folder / source).resolve(), self.root / "source")
         files.copy_tree(recipe.folder, self.root / "recipe")
         self._install(carried)
-        plain = self._compile(recipe.demands.memory_per_job)
-        with self._project.progress.step(f"add {', '.join(r.package for r in carried)}"):
+        plain = self._compile(recipe.resources.memory_per_job)
+        with progress.step(f"add {', '.join(r.package for r in carried)}"):
             self._tool("python", "-m", "wheel", "unpack", "--dest", self.root / "tree", plain)
             (tree,) = (self.root / "tree").iterdir()
             self._add_runtime(tree, carried)
@@ -169,23 +169,22 @@ class _Maker:
 
     def _install(self, carried: Sequence[Record]) -> None:
         """Install the packages twice: to link against, and to copy from."""
-        channel, platform = self._project.channel, self.target.platform
-        with self._project.progress.step(f"install {', '.join(self.rules.carries)}"):
+        channel, platform = Channel(self.workspace.settings.channel), self.target.platform
+        with progress.step(f"install {', '.join(self.rules.carries)}"):
             needs = self.root / "needs"
             conda.make_channel(needs, [(r.subdir, channel.verify(r)) for r in carried])
             packages = conda.solve(
                 [record.exact_spec for record in carried],
-                [needs.as_uri(), *self._project.variants.channels],
+                [needs.as_uri(), *self.workspace.config.channels],
                 platform,
-                conda.pretended(self.target),
+                virtual_packages_for(self.target),
                 constraints=[f"{name} <0.0a0" for name in self.rules.avoid],
             )
             conda.install(packages, self.root / "linked", platform)
             conda.install(packages, self.root / "carried", platform, written_prefix=_NO_PREFIX)
 
     def _compile(self, memory_per_job: int) -> Path:
-        settings, linked = self._project.settings, self.root / "linked"
-        ccache = Path(os.getenv("CCACHE_DIR") or settings.cache / "ccache").resolve()
+        settings, linked = self.workspace.settings, self.root / "linked"
         env = {
             **self._with_tools(),
             **dict.fromkeys(
@@ -197,7 +196,7 @@ class _Maker:
             "CXX": self.compiler,
             # Error messages name source files, and need not name the maker's cache.
             "CXXFLAGS": f"{os.getenv('CXXFLAGS', '')} -ffile-prefix-map={self.root}=.".lstrip(),
-            "CCACHE_DIR": str(ccache),
+            "CCACHE_DIR": str(settings.ccache),
             "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
             "CMAKE_BUILD_PARALLEL_LEVEL": str(
                 settings.jobs or capacity.measure().jobs(memory_per_job)
@@ -215,7 +214,7 @@ class _Maker:
         return plain
 
     def _add_runtime(self, tree: Path, carried: Sequence[Record]) -> None:
-        known, module = self._project.variants.libraries, f"{self.rules.package}_runtime"
+        known, module = self.workspace.config.libraries, f"{self.rules.package}_runtime"
         module = re.sub(r"\W", "_", module)
         extensions = [path for path in tree.rglob("*") if path.is_file() and read_binary(path)]
         runtime = Runtime(
@@ -227,7 +226,7 @@ class _Maker:
         )
         runtime.assemble([record.package for record in carried])
         if lacking := runtime.lacking_in_system():
-            self._project.progress.warn(
+            progress.warn(
                 "the wheel needs newer system libraries for RoCE and InfiniBand than this machine "
                 f"has ({', '.join(lacking)}), and will use TCP until rdma-core is upgraded. An "
                 "environment from `mpiforge install` brings its own."
@@ -274,23 +273,17 @@ class _Maker:
 
     def _call(self, command: process.Command, env: Mapping[str, str] | None = None) -> None:
         answer = process.capture(command, env=env)
-        if answer.status != 0:
-            with closing(Log(self._log)) as log:
-                log.write(answer.stdout + answer.stderr)
+        if answer.returncode != 0:
+            log = Log(self._log)
+            log.write(answer.stdout + answer.stderr)
             raise log.failure(f"{Path(command[0]).name} failed while making the wheel")
 
     def _run(
         self, title: str, command: process.Command, env: Mapping[str, str], cwd: Path | None = None
     ) -> None:
-        with closing(Log(self._log)) as log, self._project.progress.step(title) as show:
-            status = process.stream(
-                command,
-                lambda line: show(log.write(line)),
-                cwd=cwd or self.root,
-                env=env,
-                locks=[self.workspace.lock],
-            )
-            if status != 0:
+        log = Log(self._log)
+        with progress.step(title) as show:
+            if not log.run(command, show, cwd=cwd or self.root, env=env, lock=self.workspace.lock):
                 raise log.failure(f"failed to {title}")
 
 
@@ -299,13 +292,9 @@ def _pip(python: Path, action: str) -> process.Command:
     return [python, "-m", "pip", *quiet, action, "--no-deps", "--no-index"]
 
 
-class _EntryPoints(configparser.ConfigParser):
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr
-
-
 def _add_commands(path: Path, commands: Mapping[str, str]) -> None:
-    entry_points = _EntryPoints(delimiters=["="], interpolation=None)
+    entry_points = configparser.ConfigParser(delimiters=["="], interpolation=None)
+    entry_points.optionxform = str  # type: ignore[assignment,method-assign]
     entry_points.read(path, encoding="utf-8")
     entry_points.read_dict({"console_scripts": commands})
     with path.open("w", encoding="utf-8") as file:

@@ -4,13 +4,16 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from mpiforge import reports, templating
+from mpiforge import progress
+from mpiforge.base import templating
+from mpiforge.config import Config, Target
 from mpiforge.errors import InputError
-from mpiforge.plan import Step
-from mpiforge.project import Project
+from mpiforge.machine.selection import select_targets
+from mpiforge.planning.plan import Plan, Step, plan
+from mpiforge.planning.resolve import resolve
 from mpiforge.settings import Settings
-from mpiforge.targets import Target
 
 # GitHub's limit for one matrix.
 _MAX_JOBS = 256
@@ -24,12 +27,12 @@ class Workflow:
     runners: Mapping[tuple[str, ...], Sequence[str]]
 
 
-def workflow(project: Project, wanted: Sequence[str]) -> Workflow:
-    chosen = project.select(project.settings.targets or ["*"])
+def workflow(settings: Settings, config: Config, wanted: Sequence[str]) -> Workflow:
+    chosen = select_targets(settings, config, ["*"])
     # What is shared goes to the first target's runner, and GitHub's own need no waiting for.
-    chosen.sort(key=lambda target: "self-hosted" in _labels(project, target)[0])
-    steps = _buildable(project, project.plan(chosen, wanted))
-    targets = list({step.package.target.id: step.package.target for step in steps}.values())
+    chosen.sort(key=lambda target: "self-hosted" in _runner(config, target)["runner"])
+    planned = _buildable(plan(resolve(settings, config, chosen, wanted)))
+    targets = list({step.target.id: step.target for step in planned.steps}.values())
     if not 0 < len(targets) <= _MAX_JOBS:
         raise InputError(
             f"a workflow takes 1 to {_MAX_JOBS} targets, not {len(targets)}",
@@ -37,24 +40,24 @@ def workflow(project: Project, wanted: Sequence[str]) -> Workflow:
         )
     shared_jobs = []
     shared_by: dict[str, str] = {}
-    shared = _shared(steps)
+    shared = _shared(planned)
     if everywhere := _for_every_runner(shared):
         group = _Group(set(), [sharing[0] for sharing in everywhere])
-        runner = _runner(project, group.builds[0].package.target)
+        runner = _runner(config, group.builds[0].target)
         shared_jobs.append({"name": _NOARCH_JOB, "builds": group.lines(), **runner})
     for number, group in enumerate(_sharing_groups([s for s in shared if s not in everywhere]), 1):
-        first = group.builds[0].package.target
+        first = group.builds[0].target
         name = f"shared-{number}-{first.system}"
         shared_by |= dict.fromkeys(group.targets, name)
-        shared_jobs.append({"name": name, "builds": group.lines(), **_runner(project, first)})
+        shared_jobs.append({"name": name, "builds": group.lines(), **_runner(config, first)})
     jobs = [
-        {"name": f"target-{t.id}", "target": t.id, **_runner(project, t)}
+        {"name": f"target-{t.id}", "target": t.id, **_runner(config, t)}
         | ({"shared": shared_by.get(t.id, "")} if shared_jobs else {})
         for t in targets
     ]
     runners: dict[tuple[str, ...], list[str]] = {}
     for target in targets:
-        runners.setdefault(_labels(project, target)[0], []).append(target.id)
+        runners.setdefault(_runner(config, target)["runner"], []).append(target.id)
     text = templating.render(
         "workflow.yml",
         wanted=wanted,
@@ -62,19 +65,18 @@ def workflow(project: Project, wanted: Sequence[str]) -> Workflow:
         noarch=_NOARCH_JOB if everywhere else None,
         targets=jobs,
         publisher=min(runners, key=lambda labels: "self-hosted" in labels),
-        environment=dict(_environment(project.settings)),
+        environment=dict(_environment(settings)),
     )
     return Workflow(text, runners)
 
 
-def _buildable(project: Project, steps: Sequence[Step]) -> list[Step]:
-    blocked = {
-        s.package.target.id: c.obstacle for s in steps for c in s.package.sources if c.obstacle
-    }
-    for obstacle in dict.fromkeys(blocked.values()):
-        names = ", ".join(target for target in blocked if blocked[target] == obstacle)
-        project.progress.warn(f"left out: {names}. {obstacle}")
-    return [step for step in steps if step.package.target.id not in blocked]
+def _buildable(planned: Plan) -> Plan:
+    sources = ((s.target.id, source) for s in planned.steps for source in s.package.sources)
+    blocked = {target: s.unavailable_reason for target, s in sources if s.unavailable_reason}
+    for reason in dict.fromkeys(blocked.values()):
+        names = ", ".join(target for target in blocked if blocked[target] == reason)
+        progress.warn(f"left out: {names}. {reason}")
+    return Plan(tuple(step for step in planned.steps if step.target.id not in blocked))
 
 
 @dataclass(frozen=True)
@@ -88,15 +90,15 @@ class _Group:
     def lines(self) -> str:
         names: dict[str, list[str]] = {}
         for step in self.builds:
-            names.setdefault(step.package.target.id, []).append(step.record.package)
+            names.setdefault(step.target.id, []).append(step.record.package)
         return "\n".join(" ".join([target, *packages]) for target, packages in names.items())
 
 
-def _shared(steps: Sequence[Step]) -> list[list[Step]]:
+def _shared(planned: Plan) -> list[list[Step]]:
     """Return the steps of each package that several targets need."""
     users: dict[str, list[Step]] = {}
-    # Not selectors: they take no time, and would join targets that need different runners.
-    for step in reports.shown(steps):
+    # Not metapackages: they take no time, and would join targets that need different runners.
+    for step in planned.listed:
         users.setdefault(step.record.name, []).append(step)
     return [same for same in users.values() if len(same) > 1]
 
@@ -116,7 +118,7 @@ def _for_every_runner(shared: Sequence[list[Step]]) -> list[list[Step]]:
 def _sharing_groups(shared: Sequence[list[Step]]) -> list[_Group]:
     groups: list[_Group] = []
     for sharing in shared:
-        targets = {step.package.target.id for step in sharing}
+        targets = {step.target.id for step in sharing}
         joined = [group for group in groups if group.targets & targets]
         groups = [group for group in groups if not group.targets & targets]
         builds = [step for group in joined for step in group.builds]
@@ -124,16 +126,12 @@ def _sharing_groups(shared: Sequence[list[Step]]) -> list[_Group]:
     return groups
 
 
-def _labels(project: Project, target: Target) -> tuple[tuple[str, ...], int]:
-    for runner in project.variants.exports.runners:
+def _runner(config: Config, target: Target) -> dict[str, Any]:
+    for runner in config.exports.runners:
         if runner.match.holds(target.facts):
-            return tuple(label.format(**target.facts) for label in runner.labels), runner.minutes
+            labels = tuple(label.format(**target.facts) for label in runner.labels)
+            return {"runner": labels, "minutes": runner.minutes}
     raise InputError(f"no runner is known for {target.id}", "Add one under `runners`.")
-
-
-def _runner(project: Project, target: Target) -> dict[str, object]:
-    labels, minutes = _labels(project, target)
-    return {"runner": labels, "minutes": minutes}
 
 
 def _environment(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,1 @@
+"""Files, processes, downloads, templates and the conda tools. It knows nothing of targets."""

@@ -1,0 +1,1 @@
+"""Resolves what a build needs, and plans it."""

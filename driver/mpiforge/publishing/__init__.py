@@ -1,0 +1,1 @@
+"""Sends a channel's packages to folders, buckets and hosted services."""

@@ -1,0 +1,1 @@
+"""Reads recipes through rattler-build."""
