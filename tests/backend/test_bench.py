@@ -13,6 +13,10 @@ from pytorch_mpi.bench import options
 from pytorch_mpi.bench.cases import Case
 
 PROGRAM = [sys.executable, "-m", "pytorch_mpi.bench"]
+# What follows mpirun's options in the line that `bench --dry-run` printed at commit 730aa2d.
+STARTER = "import sys; sys.path[:] = filter(None, sys.path); from {} import main; main()"
+STORED_RANK = [sys.executable, "-c", STARTER.format("pytorch_mpi.launch.rank"), "127.0.0.1"]
+STORED_BENCH = [sys.executable, "-c", STARTER.format("pytorch_mpi.bench.__main__")]
 
 
 def parse(*argv):
@@ -64,15 +68,18 @@ def test_the_check_tells_right_results_from_wrong_ones(operation):
         assert case.is_right(misplaced) == has_no_result
 
 
-def test_json_gives_bandwidths_as_nccl_tests_defines_them():
+def test_a_stored_line_gives_the_released_json_with_bandwidths_as_in_nccl_tests():
     arguments = ["--operations=all", "--sizes=1000", "--samples=2", "--json"]
-    outcome = jobs.finish(jobs.start([*jobs.mpirun(3), *PROGRAM, *arguments])).succeeded()
+    words = [f"+{word}" for word in (*STORED_BENCH, *arguments)]
+    outcome = jobs.finish(jobs.start([*jobs.mpirun(3), *STORED_RANK, *words])).succeeded()
     report = json.loads(outcome.stdout)
+    assert report.keys() >= {"backend", "device", "ranks", "hosts", "torch", "samples", "results"}
     assert (report["ranks"], report["hosts"]) == (3, 1)
     # 250 elements do not divide among three ranks, and become 252.
     expected = dict.fromkeys(["all_gather", "reduce_scatter", "all_to_all"], (1008, 2 / 3))
     expected |= {"all_reduce": (1000, 4 / 3), "broadcast": (1000, 1), "reduce": (1000, 1)}
     for row in report["results"]:
+        assert row.keys() >= {"dtype", "elements", "quartiles_us", "algbw_gb_per_s"}
         size, factor = expected.pop(row["operation"])
         assert (row["bytes"], row["correct"]) == (size, True)
         assert row["busbw_gb_per_s"] == pytest.approx(factor * size / row["time_us"] / 1000)

@@ -154,20 +154,26 @@ def test_pinned_memory_is_bounded_and_reused(simulator):
     rank, group, controls = dist.get_rank(), dist.new_group(), device.controls
     before = controls.pinned_bytes()
 
-    def communicate():
+    def allocations_of_one_round():
         tensors = [late_values(device, 50 * CHUNK, seconds=0) for _ in range(20)]
+        at_start = controls.pinned_allocations()
         dist.all_reduce(tensors[0], group=group)
+        after_all_reduce = controls.pinned_allocations()
         works = [dist.isend(tensor, (rank + 1) % 3, group) for tensor in tensors[:10]]
         works += [dist.irecv(tensor, (rank - 1) % 3, group) for tensor in reversed(tensors[10:])]
         for work in works:
             work.wait()
         assert tensors[-1].cpu().eq(6).all()
+        return after_all_reduce - at_start, controls.pinned_allocations() - after_all_reduce
 
-    for _ in range(3):
-        allocations = controls.pinned_allocations()
-        communicate()
+    for_all_reduce, for_messages = zip(*(allocations_of_one_round() for _ in range(5)), strict=True)
     assert 0 < controls.pinned_bytes() - before <= 40 * CHUNK
-    assert controls.pinned_allocations() == allocations
+    assert for_all_reduce[0] > 0
+    assert for_all_reduce[1:] == (0, 0, 0, 0)
+    # Each direction has four buffers, and timing decides which round first needs each. Without
+    # reuse, every round would allocate at least one for each direction, which makes ten.
+    assert for_messages[0] >= 2
+    assert sum(for_messages) <= 8
 
 
 @staged

@@ -35,6 +35,12 @@ def assert_ended_at_once(outcome, since, pids):
     assert not any(map(is_running, pids))
 
 
+def assert_ended_after(outcome, seconds):
+    """A message names the time-out that was asked for, however long the wait really was."""
+    [since] = facts(outcome, "time")
+    assert seconds <= outcome.ended_at - float(since) < seconds + 15
+
+
 FAILURES = {
     "exception": ("", "raise ValueError('bad batch')", "ValueError: bad batch"),
     "exit status": ("", "sys.exit(3)", "rank 1: exited with status 3"),
@@ -91,6 +97,7 @@ def test_timeout_ends_the_job(tmp_path):
         dist.init_process_group("mpi", timeout=timedelta(seconds=2))
         if dist.get_rank() == 1:
             time.sleep(1000)
+        say("time", time.time())
         try:
             dist.new_group(timeout=timedelta(seconds=2))
         except dist.DistBackendError as error:
@@ -102,17 +109,20 @@ def test_timeout_ends_the_job(tmp_path):
     cause = "failed on rank 0: timed out after 2 s waiting for rank 1."
     assert f"making a group {cause}" in outcome.stdout
     assert f"broadcast {cause}" in outcome.stderr
+    assert_ended_after(outcome, 2 + 2)
 
 
 def test_timeout_covers_a_rank_that_never_starts(tmp_path):
     source = """
         if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
             time.sleep(1000)
+        say("time", time.time())
         dist.init_process_group("mpi", timeout=timedelta(seconds=1))
     """
     outcome = jobs.run_script(tmp_path, source, ranks=2)
     assert outcome.status != 0
     assert "after 1 s waiting for every rank to call init_process_group" in outcome.stderr
+    assert_ended_after(outcome, 1)
 
 
 def test_a_rank_that_finishes_first_completes_its_part(tmp_path):

@@ -15,12 +15,6 @@ from testbed import Testbed
 
 from mpiforge.base import conda
 
-BACKEND = Path(__file__).resolve().parents[2] / "backend"
-# The parsers are tested from the source, in an interpreter that has no torch.
-sys.path.insert(0, str(BACKEND))
-# The content of backend/ is the package's fingerprint.
-sys.dont_write_bytecode = True
-
 _PROGRAMS = ("ip", "nft", "ssh", "sshd", "ps", "munged", "sbatch", "slurmctld", "slurmd")
 _IMPORTS = """
 import deepspeed, torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboard

@@ -16,7 +16,14 @@ def examine(host, *options, env=None):
     assert done.stderr == ""
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["healthy"] else 1)
+    assert report["healthy"] == all(each["severity"] == "warning" for each in report["findings"])
     return report
+
+
+def only_fault(report):
+    [finding] = report["findings"]
+    assert finding["severity"] == "fault"
+    return finding
 
 
 def assert_finds(cluster, host, cause, remedy, env=None):
@@ -24,8 +31,8 @@ def assert_finds(cluster, host, cause, remedy, env=None):
     report = examine(cluster.hosts[0], "--hostfile", "hosts", env=env)
     print(f"{time.monotonic() - started:.1f} s: {report['findings']}")
     assert time.monotonic() - started < 30
-    [finding] = report["findings"]
-    assert (report["healthy"], finding["host"], finding["severity"]) == (False, host, "fault")
+    finding = only_fault(report)
+    assert finding["host"] == host
     assert re.search(cause, finding["cause"])
     assert remedy in finding["remedy"]
 
@@ -44,7 +51,7 @@ def test_a_healthy_cluster_has_no_findings(cluster, node1):
         for check in ("PyTorch", "MPI", "UCX"):
             assert f", {cluster.prefix}/lib/" in results(report, check)[host.name]
     assert re.match(
-        r"right on 3 ranks over tcp; [\d,]+ MB/s", results(report, "all-reduce")["node1"]
+        r"right on 3 ranks over tcp; [1-9][\d,]* MB/s", results(report, "all-reduce")["node1"]
     )
     assert "hf_not_for_reports" not in json.dumps(report)
     wait_until(lambda: not cluster.processes(), 5)
@@ -55,6 +62,13 @@ def test_one_healthy_machine(node1):
     assert re.search(r"all-reduce +right on 2 ranks over shared memory", report)
     assert re.search(r"CUDA-aware MPI +not tried", report)
     assert report.endswith("\nNo faults found.\n")
+
+
+def test_a_secret_in_a_hosts_output_is_not_quoted(cluster):
+    leak = "cd /home/trainer; cp .bashrc kept; echo 'echo bad hf_not_for_reports; exit 1' >>.bashrc"
+    with cluster.hosts[1].changed(leak, "cd /home/trainer; mv kept .bashrc"):
+        env = {"HF_TOKEN": "hf_not_for_reports"}
+        assert_finds(cluster, "node2", r"failed there \(bad \$HF_TOKEN\)$", "Install", env)
 
 
 def test_a_refused_key(cluster):
@@ -73,12 +87,16 @@ def test_a_host_that_is_down(cluster):
         assert_finds(cluster, "node3", "down or unreachable", "power, cable")
 
 
-@pytest.mark.parametrize("rule", ["!= 22 drop", "1024-1100 reject"])
-def test_a_blocked_port(cluster, rule):
+@pytest.mark.parametrize(
+    ("rule", "blocked"),
+    [("!= 22 drop", r"2\d{4}, 10\d\d, \d+"), ("1024-1100 reject", r"10\d\d")],
+    ids=["all", "those of MPI"],
+)
+def test_a_blocked_port(cluster, rule, blocked):
     ports, action = rule.rsplit(maxsplit=1)
     rule = f"add rule inet t in iifname lan2 tcp dport {ports} tcp flags == syn {action}"
     with cluster.hosts[1].firewall(rule):
-        cause = r"TCP port .*\b10\d\d\b.* of 10.77.0.2 is blocked for node1, node3"
+        cause = rf"TCP port {blocked} of 10.77.0.2 is blocked for node1, node3 \("
         assert_finds(cluster, "node2", cause, "ufw allow from 10.77.0.0/24")
 
 
@@ -149,14 +167,14 @@ def test_a_variable_that_leads_to_another_mpi(node1):
 def test_another_mpi_library(cluster, node1):
     other = shutil.copy(cluster.prefix / "lib/libmpi.so.40", cluster.scratch)
     env = {"LD_PRELOAD": other, "LD_LIBRARY_PATH": f"{cluster.prefix}/lib"}
-    [finding] = examine(node1, env=env)["findings"]
+    finding = only_fault(examine(node1, env=env))
     assert f"shadows ours: {other} is loaded" in finding["cause"]
 
 
 def test_a_missing_library(cluster, node1):
     hosts = cluster.write("two", "node1\nnode2\n")
     with cluster.hosts[1].edited_environment("rm lib/libtorch_cpu.so"):
-        [finding] = examine(node1, "--hostfile", hosts)["findings"]
+        finding = only_fault(examine(node1, "--hostfile", hosts))
     assert finding["host"] == "node2"
     assert finding["cause"] == "the library libtorch_cpu.so is missing"
 
@@ -164,7 +182,9 @@ def test_a_missing_library(cluster, node1):
 def test_a_trial_job_that_hangs_is_ended(cluster, node1):
     torch = "lib/python3.??/site-packages/torch/__init__.py"
     with node1.edited_environment(f"echo 'import time; time.sleep(600)' >$(ls {torch})"):
-        [finding] = examine(node1, "--timeout", "2")["findings"]
+        started = time.monotonic()
+        finding = only_fault(examine(node1, "--timeout", "2"))
+        assert time.monotonic() - started < 30
     assert "did not finish in 2 s" in finding["cause"]
     wait_until(lambda: not cluster.processes(), 5)
 

@@ -3,6 +3,7 @@
 import os
 import pty
 import queue
+import re
 import threading
 import time
 
@@ -117,7 +118,7 @@ def test_a_cut_link_ends_the_job_at_the_timeout_and_it_resumes(cluster, node1, h
     assert timeout - 1 < ended_after < timeout + 12
     assert done.returncode != 0
     assert "timed out" in done.stderr
-    assert "error: node3 stopped answering" in done.stderr
+    assert re.findall(r"error: (\S+) stopped answering", done.stderr) == ["node3"]
     if first is not node1:
         return
 
@@ -126,6 +127,9 @@ def test_a_cut_link_ends_the_job_at_the_timeout_and_it_resumes(cluster, node1, h
     words += ["--epochs", str(stopped_at + 3)]
     resumed = succeeded(node1.pytorch_mpi(*words))
     assert f"starting after epoch {stopped_at}\n" in resumed.stdout
+    # Training afresh would arrive at the same weights.
+    epochs = re.findall(r"(?m)^epoch (\d+):", resumed.stdout)
+    assert epochs == [str(stopped_at + more) for more in (1, 2, 3)]
     succeeded(node1.pytorch_mpi(*words, "--output", "runs/unbroken"))
     both = "load('ddp')['model'], load('unbroken')['model']"
     python(first, "-c", load + f"torch.testing.assert_close({both}, rtol=0, atol=0)")

@@ -1,6 +1,6 @@
 """Reads the host files of Open MPI, MPICH, DeepSpeed and PBS."""
 
-import codecs
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -45,8 +45,7 @@ def read(path: Path, *, line_is_slot: bool = False) -> list[Host]:
         ) from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no host file", _EXAMPLE)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return parse(text, str(path), line_is_slot=line_is_slot)
 
 

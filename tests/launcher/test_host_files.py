@@ -6,15 +6,17 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
-from conftest import BACKEND
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytorch_mpi.cli import main
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.hosts import Host, hostfile, slurm
+
+BACKEND = Path(__file__).parents[2] / "backend"
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -42,6 +44,7 @@ SAVED = {
     "CRLF and BOM": lambda text: f"{text}\n\n".replace("\n", "\r\n").encode("utf-8-sig"),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "Latin-1": lambda text: f"# Büro\n{text}".encode("latin-1"),
     "pasted": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").replace("\n", " \n").encode(),
 }
