@@ -1,4 +1,5 @@
-# How machines are recognised, and which target each gets. docs/reference/variants.md describes this format.
+# How machines are recognised, and which target each gets.
+# docs/reference/variants.md describes this format.
 
 hardware:
   boards:
