@@ -57,11 +57,13 @@ _native: ModuleType | None = None
 
 
 def is_available() -> bool:
-    return _world is not None or not (launcher_detection.unavailable_reason() or extension.unavailable_reason())
+    return _world is not None or not (
+        launcher_detection.unavailable_reason() or extension.unavailable_reason()
+    )
 
 
 def join(timeout: timedelta, world_size: int = -1) -> World:
-    """Return the world, starting MPI at the first call. `world_size` is what the program expects."""
+    """Return the world, starting MPI at the first call. The program expects `world_size`."""
     global _world, _native
     if _world is None:
         if reason := launcher_detection.unavailable_reason(world_size):

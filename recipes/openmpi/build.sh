@@ -89,7 +89,7 @@ quick_make -C 3rd-party
 make_ahead opal opal_config.h opal/{class/opal_free_list,datatype/opal_convertor,util/proc}.h
 quick_make -C opal
 make_ahead ompi ompi_config.h ompi/{communicator/communicator,datatype/ompi_datatype,op/op}.h
-quick_make
+quick_make all
 # Release tarballs bring the whole manual as HTML, which would be installed one file at a time.
 rm -rf docs/html/*
 quick_make install

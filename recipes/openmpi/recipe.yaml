@@ -28,7 +28,7 @@ build:
       BUNDLED_HWLOC: ${{ "true" if bundled_hwloc else "false" }}
       CCACHE_DIR: ${{ env.get("CCACHE_DIR", default=".ccache") }}
   dynamic_linking:
-    # Only the CUDA components need the driver, and they are loaded on demand.
+    # Only the CUDA components need the GPU driver, and they are loaded on demand.
     missing_dso_allowlist:
       - libcuda.so.*
 

@@ -58,7 +58,7 @@ configure "${flags[@]}"
 echo 'all install:' >test/apps/Makefile
 
 use_ccache
-quick_make
+quick_make all
 make install
 find "$PREFIX/lib" -name 'libuc*.la' -delete
 

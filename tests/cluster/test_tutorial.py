@@ -64,7 +64,9 @@ class Terminal:
         env = {name: text for name, text in os.environ.items() if re.fullmatch(FOR_DOWNLOADS, name)}
         env |= {"PATH": "/usr/bin:/bin", "HOME": HOME, **self._env}
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return finish(subprocess.Popen([*enter, "bash", "-ec", script], env=env, text=True, **pipes))
+        return finish(
+            subprocess.Popen([*enter, "bash", "-ec", script], env=env, text=True, **pipes)
+        )
 
 
 @pytest.fixture

@@ -186,7 +186,9 @@ LOADED |= {
 )
 def test_the_doctor_explains_what_a_rank_says_of_its_gpu(facts, severity, cause):
     report = Report()
-    trial_jobs.judge(report, "desk", trial_jobs.Trial([("orin", LOADED | facts)], "it failed"), "tcp")
+    trial_jobs.judge(
+        report, "desk", trial_jobs.Trial([("orin", LOADED | facts)], "it failed"), "tcp"
+    )
     assert (report.findings[0].host, report.findings[0].severity) == ("orin", severity)
     assert cause in report.findings[0].cause
 

@@ -10,10 +10,10 @@ import pkgutil
 import shlex
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 
 import pytorch_mpi
 from pytorch_mpi import settings

@@ -213,6 +213,10 @@ def check_contents(wheel):
         names = archive.namelist()
         scratch = str(servers.user_cache().resolve() / "work/wheel").encode()
         assert [name for name in names if scratch in archive.read(name)] == []
+        [entry_points] = [name for name in names if name.endswith("/entry_points.txt")]
+        # pip writes these module paths into the commands that it installs.
+        stored = set(archive.read(entry_points).decode().replace(" ", "").splitlines())
+        assert stored >= {"mpirun=pytorch_mpi_runtime:mpirun", "pytorch-mpi=pytorch_mpi.cli:main"}
     licensed = {found[1] for name in names if (found := re.search(r"/licenses/([^/]+)/", name))}
     assert licensed >= {"openmpi", "ucx", "libevent"}
 

@@ -21,7 +21,9 @@ def measure(case: cases.Case, group: dist.ProcessGroup, samples: int) -> table.R
     call = case.call_on(group)
     finish = torch.cuda.synchronize if case.input.is_cuda else lambda: None
     right_before = case.is_right(call)
-    times = timing.time_interleaved({"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE)
+    times = timing.time_interleaved(
+        {"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE
+    )
     right_after = case.is_right(call)
     low, median, high = table.quartiles(times[""])
     bandwidth = case.bytes / median / 1e9

@@ -25,7 +25,9 @@ def max_over_ranks(value: float) -> float:
     return float(tensor)
 
 
-def time_interleaved(loops: Mapping[str, Loop], samples: int, seconds: float) -> dict[str, list[float]]:
+def time_interleaved(
+    loops: Mapping[str, Loop], samples: int, seconds: float
+) -> dict[str, list[float]]:
     """Return each loop's seconds per call, in samples that last about `seconds`.
 
     Interleaving spreads a passing load over all loops alike. The order reverses each time, since a

@@ -14,7 +14,10 @@ _SURVEY_SECONDS = 15
 
 
 def examine(
-    hosts: Sequence[Host], network_options: plan.NetworkOptions, timeout: float, variables: Mapping[str, str]
+    hosts: Sequence[Host],
+    network_options: plan.NetworkOptions,
+    timeout: float,
+    variables: Mapping[str, str],
 ) -> Report:
     """`timeout` and `variables` are for each trial job."""
     preparation.require_single_launcher()

@@ -19,7 +19,9 @@ _MIN_FREE_BYTES = 256 << 20
 def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.observe(launcher.name, "mpirun", f"Open MPI {ours.version}, {ours.path}")
     for name in ours.conflicting_variables:
-        report.findings.append(Finding(launcher.name, name, *mpi_installation.explain(name), "warning"))
+        report.findings.append(
+            Finding(launcher.name, name, *mpi_installation.explain(name), "warning")
+        )
     found = shutil.which("mpirun")
     if found is None or Path(found).samefile(ours.path):
         return

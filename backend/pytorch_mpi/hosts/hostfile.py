@@ -9,10 +9,10 @@ from typing import NamedTuple
 from pytorch_mpi.errors import InputError, excerpt
 from pytorch_mpi.hosts.host import (
     Host,
+    check_host_count,
     checked_name,
     checked_number,
     is_ipv6,
-    check_host_count,
 )
 
 _MAX_BYTES = 8 << 20

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytorch_mpi.errors import InputError, excerpt
-from pytorch_mpi.hosts.host import Host, checked_name, checked_number, check_host_count
+from pytorch_mpi.hosts.host import Host, check_host_count, checked_name, checked_number
 
 _EXAMPLE = "Write a list such as node[01-03,07], or unset the variable."
 

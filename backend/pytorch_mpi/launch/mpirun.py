@@ -50,7 +50,12 @@ def command_line(
     mpirun: Mpirun, plan: Plan, command: Sequence[str], variables: Iterable[str]
 ) -> list[str]:
     """`variables` are named only, and take their values from mpirun's environment."""
-    words = [*_unset_prefix(mpirun.conflicting_variables), mpirun.path, "-n", str(sum(plan.ranks.values()))]
+    words = [
+        *_unset_prefix(mpirun.conflicting_variables),
+        mpirun.path,
+        "-n",
+        str(sum(plan.ranks.values())),
+    ]
     if os.geteuid() == 0:
         words.append("--allow-run-as-root")
     words += [*_placement_options(plan), "--bind-to", "none"]

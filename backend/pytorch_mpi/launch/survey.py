@@ -12,7 +12,7 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts.host import is_ipv6
-from pytorch_mpi.launch import interfaces, connection_errors
+from pytorch_mpi.launch import connection_errors, interfaces
 from pytorch_mpi.launch.connection import Connection, close_all
 from pytorch_mpi.launch.machine import Machine
 
@@ -130,7 +130,9 @@ def _listed_twice(first: Host, second: Host) -> InputError:
 def _await(host: Host, connection: Connection, deadline: float) -> Node | Finding:
     answer = connection.receive(deadline)
     if answer is None:
-        return connection_errors.explain(host, connection.exit_status, list(connection.other_output))
+        return connection_errors.explain(
+            host, connection.exit_status, list(connection.other_output)
+        )
     try:
         return Node(host, connection, Machine.from_json(answer["machine"]), answer["ports"])
     except (KeyError, TypeError):

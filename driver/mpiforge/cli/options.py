@@ -15,6 +15,7 @@ from mpiforge.planning.resolve import check_names
 from mpiforge.settings import Settings
 
 Command = Callable[..., int | None]
+Decorator = Callable[[Command], Command]
 
 
 class UserPath(click.Path):
@@ -51,7 +52,7 @@ class _Pair(click.ParamType):  # type: ignore[type-arg,unused-ignore]
         return name.strip().lower(), self._kind.convert(rest, param, ctx)
 
 
-def option(flag: str, name: str = "", **details: Any) -> Callable[[Command], Command]:
+def option(flag: str, name: str = "", **details: Any) -> Decorator:
     variable = "MPIFORGE_" + flag.lstrip("-").upper().replace("-", "_")
     return click.option(*filter(None, (flag, name)), envvar=variable, show_envvar=True, **details)
 
@@ -59,11 +60,11 @@ def option(flag: str, name: str = "", **details: Any) -> Callable[[Command], Com
 packages_argument = click.argument("packages", nargs=-1, metavar="[PACKAGE]...")
 
 
-def output_option(text: str, default: str | None = None, **checks: bool) -> Any:
+def output_option(text: str, default: str | None = None, **checks: bool) -> Decorator:
     return click.option("-o", "--output", type=UserPath(**checks), default=default, help=text)
 
 
-def file_option(default: str) -> Any:
+def file_option(default: str) -> Decorator:
     text = f"The file to write, or - for stdout; {default} by default."
     return output_option(text, dir_okay=False, allow_dash=True)
 

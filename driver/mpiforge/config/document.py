@@ -121,9 +121,9 @@ class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
         yaml.CBaseLoader.__init__(self, text)
         self.anchors = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         # YAML lets an anchor's name be used again, and PyYAML does not.
-        if not isinstance(event := self.peek_event(), yaml.AliasEvent):
+        if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent):
             self.anchors.pop(event.anchor, None)
         return super().compose_node(parent, index)
 
