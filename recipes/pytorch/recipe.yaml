@@ -182,7 +182,7 @@ about:
   license: BSD-3-Clause
   license_file: wheel-licenses/
 
-# mpiforge checks these before it compiles anything.
+# The driver checks these before it compiles anything.
 extra:
   cross_builds: ${{ not compiled }}
   memory_per_job: ${{ "5 GiB" if with_cuda else "2 GiB" if compiled else "" }}

@@ -68,6 +68,7 @@ def test_the_check_tells_right_results_from_wrong_ones(operation):
         assert case.is_right(misplaced) == has_no_result
 
 
+@pytest.mark.extended
 def test_a_stored_line_gives_the_released_json_with_bandwidths_as_in_nccl_tests():
     arguments = ["--operations=all", "--sizes=1000", "--samples=2", "--json"]
     words = [f"+{word}" for word in (*STORED_BENCH, *arguments)]

@@ -13,6 +13,8 @@ from paths import group_as_between_machines
 from random_cases import assert_same
 from torch.nn.parallel import DistributedDataParallel
 
+pytestmark = pytest.mark.extended
+
 CHUNK = 4096
 staged = pytest.mark.ranks(3, PYTORCH_MPI_CHUNK_BYTES=CHUNK)
 direct = pytest.mark.ranks(3, PYTORCH_MPI_CHUNK_BYTES=CHUNK, PYTORCH_MPI_DEVICE_PATH="direct")

@@ -8,6 +8,8 @@ from pathlib import Path
 import jobs
 import pytest
 
+pytestmark = pytest.mark.extended
+
 START = """
     dist.init_process_group("mpi")
     rank = dist.get_rank()

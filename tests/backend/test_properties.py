@@ -32,6 +32,7 @@ def test_agrees_with_one_process(collective):
 
 @each_collective
 @pytest.mark.ranks(5, PYTORCH_MPI_CHUNK_BYTES=100)
+@pytest.mark.extended
 def test_agrees_with_one_process_in_tiny_chunks(collective):
     for group in groups():
         random_cases.check(collective, group, count=40, most_elements=400)

@@ -47,6 +47,7 @@ def test_import_loads_no_mpi_and_a_refusal_can_be_mended(tmp_path):
 
 
 @pytest.mark.parametrize("first", ["mpi4py", "torch"])
+@pytest.mark.extended
 def test_either_library_may_start_mpi(tmp_path, first):
     starts = ["from mpi4py import MPI", "dist.init_process_group('mpi')"]
     rest = """
@@ -72,6 +73,7 @@ def test_mpi4py_without_thread_support_is_named(tmp_path):
     assert 'leave mpi4py.rc.thread_level at "multiple"' in outcome.succeeded().stdout
 
 
+@pytest.mark.extended
 def test_under_torchrun_mpi_is_unavailable_and_accelerate_picks_gloo(tmp_path):
     has_accelerate = importlib.util.find_spec("accelerate") is not None
     accelerate = """
@@ -111,6 +113,7 @@ def test_launchers_are_told_apart(monkeypatch, variables, blamed):
     assert blamed in reason if blamed else reason is None
 
 
+@pytest.mark.extended
 def test_launcher_of_another_mpi_is_not_a_world_of_one(tmp_path):
     outcome = jobs.run_script(tmp_path, ASK_FOR_MPI, PMI_RANK=0, PMI_SIZE=2)
     assert "the launcher of a different MPI" in outcome.stdout, outcome
@@ -133,6 +136,7 @@ def test_bad_setting_is_named_with_its_remedy(monkeypatch, name, value):
         settings.read()
 
 
+@pytest.mark.extended
 def test_ranks_must_agree_on_settings(tmp_path):
     differ = """
     if os.environ["OMPI_COMM_WORLD_RANK"] == "1":

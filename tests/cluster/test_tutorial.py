@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 from testbed import HERE, HOME, finish, succeeded
 from training import losses
-
-REPOSITORY = Path(__file__).resolve().parents[2]
+from working_tree import REPOSITORY, clone
 
 # The lines that are left out, by a part of their text.
 CANNOT_RUN = {
@@ -88,8 +87,7 @@ def terminal(cluster, folder):
         no_keys = shutil.ignore_patterns("id_*")
         shutil.copytree(ssh, folder / host.name / ".ssh", ignore=no_keys)
     shutil.copy(ssh / "id_ed25519", folder / "password")
-    untracked = shutil.ignore_patterns(".git", ".pixi", "pixi.lock", "build", "channel", "env")
-    shutil.copytree(REPOSITORY, folder / "node1/mpiforge", ignore=untracked, symlinks=True)
+    clone(folder / "node1/mpiforge")
     (folder / "sitecustomize.py").write_text(WITNESS)
     subprocess.run(["chown", "-R", f"{cluster.user}:{cluster.user}", folder], check=True)
     # Downloads look names up as this machine does.

@@ -84,3 +84,10 @@ def test_a_bundle_installs_and_is_reused(forge, released):
     forge.run("install", "env", "--channel", "bundle")
     assert installed(forge.root / "env") == expected
     assert (forge.root / "env/share/app").read_text() == "3.12 red\n"
+
+
+def test_a_current_build_is_preferred_to_a_released_one(forge, released):
+    forge.run("build", "--channel", "second")
+    current = files(forge.root / "second")
+    assert "start" not in forge.run("build", "--channel", "second", "--reuse", "team").stderr
+    assert files(forge.root / "second") == current

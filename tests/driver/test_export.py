@@ -13,6 +13,7 @@ import pytest
 import servers
 import yaml
 from forge import OTHER_PYTHON, REPOSITORY, TARGET, installed
+from working_tree import clone
 
 from mpiforge.config.variants import load_config
 from mpiforge.export.runtime import Runtime
@@ -223,8 +224,7 @@ class Actions:
 
 def test_the_workflows_commands_build_each_package_once_and_publish_all(built, s3, bucket):
     checkout = built.root / "checkout"
-    unwanted = shutil.ignore_patterns(".git", ".pixi", "build", "channel", "recipes", "tests")
-    shutil.copytree(REPOSITORY, checkout, ignore=unwanted)
+    clone(checkout, without=("recipes", "tests"))
     pure = {"noarch": "generic", "script": ["mkdir -p $PREFIX/share; touch $PREFIX/share/pure"]}
     built.recipe("pure", build=pure, extra={"optional": True})
     built.recipe("plus", needs=["app", "pure"], extra={"optional": True})

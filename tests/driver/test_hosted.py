@@ -46,7 +46,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def _answer(self):
         service, body = self.server, self._body()
         path = self.path.removeprefix(f"/t/{TOKEN}")
-        is_read = self.command == "GET" and path.startswith(f"/{service.channel_path}/")
+        # A public channel is read whatever the token in the address.
+        is_read = self.command == "GET" and re.match(rf"(/t/[^/]+)?/{service.channel_path}/", path)
         is_open = path.startswith("/storage/") or (is_read and not service.is_private)
         if not (is_open or path != self.path or self._is_signed_in()):
             # A careless server, which repeats what it was sent.

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytorch_mpi.doctor import libraries, trial_jobs
+from pytorch_mpi.doctor import mpi_libraries, trial_jobs
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Report, sanitize
 from pytorch_mpi.hosts import hostfile
@@ -137,7 +137,7 @@ def test_a_plug_ins_library_is_missed_only_with_its_hardware(tmp_path):
         subprocess.run([*link, tmp_path / f"lib{need}.so"], check=True)
         subprocess.run([*link, tmp_path / f"ucx/lib{plugin}.so.0", f"-l{need}"], check=True)
     for has_gpu, has_rdma, more in (0, 0, []), (1, 0, ["libdriver.so"]), (0, 1, ["libcard.so"]):
-        missing = libraries.find_missing(tmp_path, has_gpu=has_gpu, has_rdma=has_rdma)
+        missing = mpi_libraries.find_missing(tmp_path, has_gpu=has_gpu, has_rdma=has_rdma)
         assert missing == ["libalways.so", *more]
 
 
@@ -157,9 +157,9 @@ def test_a_system_library_that_is_too_old_for_a_plug_in_is_named(tmp_path, monke
     link(
         "ucx/libuct_ib.so.0", "void ibv(void); void f(void) { ibv(); }", "-L.", "-l:libibverbs.so.1"
     )
-    assert libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True) == []
+    assert mpi_libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True) == []
     install_verbs("1.14")
-    missing = libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True)
+    missing = mpi_libraries.find_missing(tmp_path, has_gpu=False, has_rdma=True)
     assert missing == ["a newer libibverbs.so.1 (IBVERBS_1.16)"]
 
 

@@ -15,6 +15,7 @@ import readme
 import servers
 from readme import REPOSITORY
 from roots import Root
+from working_tree import clone
 
 from mpiforge.base import tools
 
@@ -43,11 +44,6 @@ def printed(program, *arguments, **options):
     """Run the driver, and return the commands for this program that it ends with."""
     said = call([*DRIVER, *arguments], **options).stderr
     return [shlex.split(line) for line in re.findall(rf"^  ({program} .*)", said, re.M)]
-
-
-def clone(destination):
-    unwanted = shutil.ignore_patterns(".git", ".pixi", "pixi.lock", "build", "channel", "env")
-    shutil.copytree(REPOSITORY, destination, ignore=unwanted, symlinks=True)
 
 
 @pytest.fixture

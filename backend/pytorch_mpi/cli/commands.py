@@ -14,7 +14,7 @@ from pytorch_mpi.findings import Report, has_faults
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts import find as find_hosts
 from pytorch_mpi.launch import preparation, program, supervision, variables
-from pytorch_mpi.launch.plan import NetworkOptions
+from pytorch_mpi.launch.layout import NetworkOptions
 
 
 def run(options: Namespace) -> int:

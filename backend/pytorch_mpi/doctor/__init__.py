@@ -8,14 +8,14 @@ from pytorch_mpi.doctor import node_checks, trial_jobs
 from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding, Report, has_faults
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import consistency, mpirun, plan, preparation, survey
+from pytorch_mpi.launch import consistency, layout, mpirun, preparation, survey
 
 _SURVEY_SECONDS = 15
 
 
 def examine(
     hosts: Sequence[Host],
-    network_options: plan.NetworkOptions,
+    network_options: layout.NetworkOptions,
     timeout: float,
     variables: Mapping[str, str],
 ) -> Report:
@@ -34,7 +34,7 @@ def examine(
 def _examine(
     report: Report,
     hosts: Sequence[Host],
-    network_options: plan.NetworkOptions,
+    network_options: layout.NetworkOptions,
     timeout: float,
     variables: Mapping[str, str],
 ) -> None:
@@ -46,7 +46,7 @@ def _examine(
             return
         # Two ranks on a lone machine, so that the all-reduce has something to do.
         ranks = dict.fromkeys(cluster.nodes, 1 if len(cluster.nodes) > 1 else 2)
-        chosen = plan.make(cluster.launcher, ranks, network_options)
+        chosen = layout.make(cluster.launcher, ranks, network_options)
         report.findings += chosen.findings
         report.findings += consistency.compare_builds(cluster.launcher, cluster.nodes)
         node_checks.check_all(report, chosen)

@@ -8,9 +8,9 @@ from pytorch_mpi import mpi_installation
 from pytorch_mpi.findings import Finding, Report, sanitize
 from pytorch_mpi.launch import survey
 from pytorch_mpi.launch.interfaces import LOOPBACK
+from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.machine import SHARED_MEMORY
 from pytorch_mpi.launch.mpirun import Mpirun
-from pytorch_mpi.launch.plan import Plan
 from pytorch_mpi.launch.survey import Node
 
 _MIN_FREE_BYTES = 256 << 20
@@ -36,14 +36,14 @@ def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.findings.append(finding if folder in os.get_exec_path() else finding.as_warning())
 
 
-def check_all(report: Report, plan: Plan) -> None:
-    for node, interface in zip(plan.ranks, plan.network, strict=False):
+def check_all(report: Report, layout: Layout) -> None:
+    for node, interface in zip(layout.ranks, layout.network, strict=False):
         if interface != LOOPBACK:
             speed = f"{interface.speed} Mb/s" if interface.speed else ""
             roce = f"RoCE port {interface.roce_port}" if interface.roce_port else ""
             facts = (f"{interface.name} {interface.address}", speed, roce, "ports reachable")
             report.observe(node.name, "network", ", ".join(filter(None, facts)))
-    for node in plan.nodes:
+    for node in layout.nodes:
         _check_space(report, node)
         if not node.machine.allows_cross_memory_attach:
             report.findings.append(
@@ -56,8 +56,8 @@ def check_all(report: Report, plan: Plan) -> None:
                     "warning",
                 )
             )
-    if len(plan.ranks) > 1:
-        _check_master_addr(report, plan)
+    if len(layout.ranks) > 1:
+        _check_master_addr(report, layout)
 
 
 def _check_space(report: Report, node: Node) -> None:
@@ -76,12 +76,12 @@ def _check_space(report: Report, node: Node) -> None:
             report.findings.append(Finding(node.name, "disk", cause, remedy))
 
 
-def _check_master_addr(report: Report, plan: Plan) -> None:
-    first, *others = plan.ranks
+def _check_master_addr(report: Report, layout: Layout) -> None:
+    first, *others = layout.ranks
     not_unique = {each.address for node in others for each in node.machine.interfaces}
     right = {each.address for each in first.machine.interfaces} - not_unique
     names = {first.name, first.machine.hostname} - {"localhost", LOOPBACK.address}
-    values = {node: node.machine.master_addr for node in plan.nodes if node.machine.master_addr}
+    values = {node: node.machine.master_addr for node in layout.nodes if node.machine.master_addr}
     addresses = survey.resolve(list(set(values.values())))
     for node, value in values.items():
         if value not in names and addresses.get(value) not in right:

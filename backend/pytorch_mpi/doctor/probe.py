@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pytorch_mpi import mpi_installation
-from pytorch_mpi.doctor import libraries
+from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.launch import machine, protocol
 
 _ELEMENTS = 1 << 20
@@ -30,13 +30,13 @@ def _load() -> bool:
     has_rdma = any(Path("/sys/class/infiniband").glob("*"))
     mpi, ucx = mpi_installation.find_loaded("libmpi"), mpi_installation.find_loaded("libucp")
     _send(
-        mpi={path: libraries.mpi_version(path) for path in mpi},
-        ucx={path: libraries.ucx_version(path) for path in ucx},
+        mpi={path: mpi_libraries.mpi_version(path) for path in mpi},
+        ucx={path: mpi_libraries.ucx_version(path) for path in ucx},
         mpirun=os.path.realpath(machine.find_mpirun() or ""),
         missing=[
             name
             for path in mpi
-            for name in libraries.find_missing(
+            for name in mpi_libraries.find_missing(
                 Path(path).parent, has_gpu=has_gpu, has_rdma=has_rdma
             )
         ],

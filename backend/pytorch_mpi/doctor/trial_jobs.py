@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytorch_mpi.findings import Finding, Report, has_faults, sanitize
 from pytorch_mpi.launch import mpirun, program, protocol, supervision
-from pytorch_mpi.launch.plan import Plan
+from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.protocol import Message
 
 _DEVICE_PATH = "PYTORCH_MPI_DEVICE_PATH"
@@ -23,28 +23,34 @@ class Trial(NamedTuple):
 
 
 def run_all(
-    report: Report, launcher: mpirun.Mpirun, plan: Plan, timeout: float, chosen: Mapping[str, str]
+    report: Report,
+    launcher: mpirun.Mpirun,
+    layout: Layout,
+    timeout: float,
+    chosen: Mapping[str, str],
 ) -> None:
     """`chosen` is the variables that the ranks get."""
-    name = plan.launcher.name
-    staged = _run(launcher, plan, timeout, {**chosen, _DEVICE_PATH: "staged"})
-    judge(report, name, staged, plan.transport if len(plan.ranks) > 1 else "shared memory")
+    name = layout.launcher.name
+    staged = _run(launcher, layout, timeout, {**chosen, _DEVICE_PATH: "staged"})
+    judge(report, name, staged, layout.transport if len(layout.ranks) > 1 else "shared memory")
     if has_faults(report.findings):
         return
     if all("gpu" in facts for _, facts in staged.ranks):
-        direct = _run(launcher, plan, timeout, {**chosen, _DEVICE_PATH: "direct"})
+        direct = _run(launcher, layout, timeout, {**chosen, _DEVICE_PATH: "direct"})
         judge_direct(report, name, staged, direct, chosen.get(_DEVICE_PATH) == "direct")
     else:
         report.observe(name, "CUDA-aware MPI", "not tried, since a rank has no GPU")
 
 
-def _run(launcher: mpirun.Mpirun, plan: Plan, timeout: float, chosen: Mapping[str, str]) -> Trial:
+def _run(
+    launcher: mpirun.Mpirun, layout: Layout, timeout: float, chosen: Mapping[str, str]
+) -> Trial:
     command = program.own_module("pytorch_mpi.doctor.probe").command
-    words = mpirun.command_line(launcher, plan, command, chosen)
-    outcome = supervision.run(words, chosen, plan.nodes, capture=True, timeout=timeout)
+    words = mpirun.command_line(launcher, layout, command, chosen)
+    outcome = supervision.run(words, chosen, layout.nodes, capture=True, timeout=timeout)
     if outcome.was_interrupted:
         raise KeyboardInterrupt
-    hosts = [node.name for node, count in plan.ranks.items() for _ in range(count)]
+    hosts = [node.name for node, count in layout.ranks.items() for _ in range(count)]
     ranks: list[tuple[str, Message]] = [(host, {}) for host in hosts]
     others = []
     for line in outcome.output:

@@ -1,4 +1,4 @@
-"""Turns a plan into mpirun's command line."""
+"""Turns a layout into mpirun's command line."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.launch import machine, rank
 from pytorch_mpi.launch.connection import SSH_OPTIONS, is_in_slurm_job
-from pytorch_mpi.launch.plan import Plan
+from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.protocol import JOB_VARIABLE, PLACEMENT_VARIABLE
 from pytorch_mpi.launch.survey import Node
 
@@ -47,61 +47,61 @@ def _unset_prefix(variables: Sequence[str]) -> list[str]:
 
 
 def command_line(
-    mpirun: Mpirun, plan: Plan, command: Sequence[str], variables: Iterable[str]
+    mpirun: Mpirun, layout: Layout, command: Sequence[str], variables: Iterable[str]
 ) -> list[str]:
     """`variables` are named only, and take their values from mpirun's environment."""
     words = [
         *_unset_prefix(mpirun.conflicting_variables),
         mpirun.path,
         "-n",
-        str(sum(plan.ranks.values())),
+        str(sum(layout.ranks.values())),
     ]
     if os.geteuid() == 0:
         words.append("--allow-run-as-root")
-    words += [*_placement_options(plan), "--bind-to", "none"]
-    settings = _transport_settings(plan) | _memory_settings(plan)
+    words += [*_placement_options(layout), "--bind-to", "none"]
+    settings = _transport_settings(layout) | _memory_settings(layout)
     for name, value in settings.items():
         if f"OMPI_MCA_{name}" not in os.environ:
             words += ["--mca", name, value]
-    words += _daemon_options(mpirun, plan)
+    words += _daemon_options(mpirun, layout)
 
-    first = next(iter(plan.ranks))
+    first = next(iter(layout.ranks))
     facts = {
-        "MASTER_ADDR": plan.network[0].address,
+        "MASTER_ADDR": layout.network[0].address,
         "MASTER_PORT": first.ports[0],
-        PLACEMENT_VARIABLE: ",".join(map(str, plan.ranks.values())),
+        PLACEMENT_VARIABLE: ",".join(map(str, layout.ranks.values())),
     }
     exports = {name: f"{name}={value}" for name, value in facts.items()}
     for export in (exports | {name: name for name in [*sorted(variables), JOB_VARIABLE]}).values():
         words += ["-x", export]
-    return words + rank.command_for([interface.address for interface in plan.network], command)
+    return words + rank.command_for([interface.address for interface in layout.network], command)
 
 
-def _placement_options(plan: Plan) -> list[str]:
+def _placement_options(layout: Layout) -> list[str]:
     def host_name(node: Node) -> str:
         if is_in_slurm_job():
             return node.name
         # mpirun would use ssh to reach itself under any other name.
-        return node.machine.hostname if node is plan.launcher else node.host.login
+        return node.machine.hostname if node is layout.launcher else node.host.login
 
     # By slot, mpirun gives its own machine the first ranks, wherever that is listed.
-    if plan.launcher in list(plan.ranks)[1:]:
-        each_rank = (host_name(node) for node, count in plan.ranks.items() for _ in range(count))
+    if layout.launcher in list(layout.ranks)[1:]:
+        each_rank = (host_name(node) for node, count in layout.ranks.items() for _ in range(count))
         return ["--host", ",".join(each_rank), "--map-by", "seq:oversubscribe"]
-    counts = (f"{host_name(node)}:{count}" for node, count in plan.ranks.items())
+    counts = (f"{host_name(node)}:{count}" for node, count in layout.ranks.items())
     return ["--host", ",".join(counts), "--map-by", "slot:oversubscribe"]
 
 
-def _transport_settings(plan: Plan) -> dict[str, str]:
-    if plan.transport == "ucx":
+def _transport_settings(layout: Layout) -> dict[str, str]:
+    if layout.transport == "ucx":
         return {"pml": "ucx", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
     return {"pml": "ob1"}
 
 
-def _memory_settings(plan: Plan) -> dict[str, str]:
+def _memory_settings(layout: Layout) -> dict[str, str]:
     """Work around what containers withhold."""
     settings = {}
-    for node, count in plan.ranks.items():
+    for node, count in layout.ranks.items():
         if not node.machine.allows_cross_memory_attach:
             settings["smsc"] = "^cma"
         if node.machine.free_bytes.get(machine.SHARED_MEMORY, 0) < count * _SHARED_BYTES_PER_RANK:
@@ -109,8 +109,8 @@ def _memory_settings(plan: Plan) -> dict[str, str]:
     return settings
 
 
-def _daemon_options(mpirun: Mpirun, plan: Plan) -> list[str]:
-    remote = [node for node in plan.ranks if node is not plan.launcher]
+def _daemon_options(mpirun: Mpirun, layout: Layout) -> list[str]:
+    remote = [node for node in layout.ranks if node is not layout.launcher]
     if not remote:
         return []
     if re.search(r"[^\w/.+@%=,-]", mpirun.path):
@@ -125,7 +125,7 @@ def _daemon_options(mpirun: Mpirun, plan: Plan) -> list[str]:
             "Set each one's Port in ~/.ssh/config, and leave port= out of the host file.",
         )
     ssh_options = " ".join([*SSH_OPTIONS, *(f"-p{port}" for port in ports if port)])
-    interfaces = ",".join(dict.fromkeys(interface.name for interface in plan.control_network))
+    interfaces = ",".join(dict.fromkeys(interface.name for interface in layout.control_network))
     if mpirun.version.startswith(("3.", "4.")):
         flag, prefix, include, ssh = "--mca", "OMPI_MCA", "oob_tcp_if_include", "plm_rsh"
         whole_names = "orte_keep_fqdn_hostnames"
@@ -134,7 +134,7 @@ def _daemon_options(mpirun: Mpirun, plan: Plan) -> list[str]:
         whole_names = "prte_keep_fqdn_hostnames"
     # Without a tree, only this machine needs a key for the others.
     settings = {include: interfaces, f"{ssh}_no_tree_spawn": "1", f"{ssh}_args": ssh_options}
-    if _share_a_short_name(plan.nodes):
+    if _share_a_short_name(layout.nodes):
         settings[whole_names] = "1"
     chosen = (item for item in settings.items() if f"{prefix}_{item[0]}" not in os.environ)
     return [word for name, value in chosen for word in (flag, name, value)]

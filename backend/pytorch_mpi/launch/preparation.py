@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Finding, has_faults
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import consistency, mpirun, placement, plan, survey
+from pytorch_mpi.launch import consistency, layout, mpirun, placement, survey
 from pytorch_mpi.launch.program import Program
 
 _SURVEY_SECONDS = 60
@@ -27,7 +27,7 @@ def prepare(
     program: Program,
     hosts: Sequence[Host],
     ranks: int | None,
-    network_options: plan.NetworkOptions,
+    network_options: layout.NetworkOptions,
     variables: Iterable[str],
 ) -> Iterator[Launch]:
     """The launch is good until the block ends."""
@@ -42,7 +42,7 @@ def prepare(
         gpus = [node.machine.gpus for node in nodes]
         counts = placement.place([node.host for node in nodes], gpus, ranks)
         busy = {node: count for node, count in zip(nodes, counts, strict=True) if count}
-        chosen = plan.make(cluster.launcher, busy, network_options)
+        chosen = layout.make(cluster.launcher, busy, network_options)
         # Boards of different kinds have different builds, and may still train together.
         builds = consistency.compare_builds(cluster.launcher, chosen.nodes)
         findings = [*chosen.findings, *map(Finding.as_warning, builds)]

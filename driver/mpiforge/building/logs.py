@@ -43,6 +43,8 @@ class Log:
         """Append a line, and return it without terminal codes."""
         text = _ANSI.sub("", text)
         try:
+            # People delete build/ while a build runs.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
                 file.write(text + "\n")
         except OSError as error:

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -114,18 +115,23 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}:{line}: this is not UTF-8", "Save the file as UTF-8.") from None
 
 
-class _Loader(yaml.composer.Composer, yaml.CBaseLoader):
+_Parser: Any = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+
+
+class _Loader(_Parser, yaml.composer.Composer):  # type: ignore[misc]
     """libyaml's parser under the composer in Python, since the one in C crashes on deep nesting."""
 
+    check_node, get_node = yaml.composer.Composer.check_node, yaml.composer.Composer.get_node
+
     def __init__(self, text: str) -> None:
-        yaml.CBaseLoader.__init__(self, text)
+        _Parser.__init__(self, text)
         self.anchors = {}
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         # YAML lets an anchor's name be used again, and PyYAML does not.
         if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent):
             self.anchors.pop(event.anchor, None)
-        return super().compose_node(parent, index)
+        return yaml.composer.Composer.compose_node(self, parent, index)
 
 
 def load(path: Path) -> Node:

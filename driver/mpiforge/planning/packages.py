@@ -131,7 +131,8 @@ def describe(
 def with_earlier_fingerprint(package: Package, history: Sequence[Record]) -> Package:
     """Keep a build whose fingerprint has version 1: no executable bits, and the toolkit's path."""
     recipe, draft = package.recipe, package.draft
-    if not (earlier := {r.fingerprint: r for r in history if r.fingerprint_version == 1}):
+    earlier = {r.fingerprint: r for r in history if r.fingerprint_version == 1}
+    if not earlier or any(record.fingerprint == draft.fingerprint for record in history):
         return package
     digest = partial(files.tree_digest, executable=0)
     own = {s.name: digest(Path(s.location)) for s in package.sources if s.origin == "local"}

@@ -29,7 +29,8 @@ def describe_targets(settings: Settings, config: Config) -> list[dict[str, objec
 def built_steps(resolution: Resolution, wanted: Sequence[str] = ()) -> list[Step]:
     """Return one step for each named package, or for all, which must be in the channel."""
     named = {name.lower() for name in wanted}
-    steps = [step for step in plan(resolution).listed if not named or step.record.package in named]
+    planned = plan(resolution)
+    steps = [s for s in planned.steps if s.record.package in named] if named else planned.listed
     _check_built(steps)
     return list({step.record.stem: step for step in steps}.values())
 

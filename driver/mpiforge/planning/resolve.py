@@ -21,6 +21,7 @@ from mpiforge.planning.packages import (
     with_earlier_fingerprint,
 )
 from mpiforge.recipes.rendering import Renderer, find_recipes, may_read, words_in
+from mpiforge.remote.address import parse_address
 from mpiforge.settings import Settings
 
 # Stands for a source's address while rendering, so that no secret in it reaches a message.
@@ -36,7 +37,9 @@ class Resolution:
 
 
 def check_names(settings: Settings, config: Config) -> None:
-    """Refuse sources and variant keys that nothing knows, since they would be ignored."""
+    """Refuse addresses, sources and variant keys that nothing knows, which might be ignored."""
+    for address in settings.reuse:
+        parse_address(address)
     for name in {*settings.local_sources, *settings.source_versions} - {*config.sources}:
         raise InputError(f"unknown source {name!r}", suggest(name, config.sources))
     for key, node in config.new_keys.items():

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mpiforge.errors import InputError
-from mpiforge.remote.address import Address
+from mpiforge.remote.address import SERVICES, Address
 from mpiforge.remote.folder import FolderStore
 from mpiforge.remote.store import ReadableChannel, Store
 from mpiforge.remote.web import WebChannel
@@ -20,7 +20,7 @@ def open_store(address: Address) -> Store:
     raise InputError(
         f"cannot publish to {address}, since a plain web server takes no uploads",
         "Publish to the folder that it serves, and pass this address as --url. For a hosted "
-        "service, start the address with artifactory://, quetz://, prefix:// or anaconda://.",
+        f"service, start the address with {':// or '.join(SERVICES)}://.",
     )
 
 

@@ -17,7 +17,7 @@ class NetworkOptions:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Layout:
     launcher: Node
     # How many ranks each node runs, in rank order.
     ranks: dict[Node, int]
@@ -26,7 +26,7 @@ class Plan:
     # Between mpirun and its daemons. It differs where the launcher runs no rank.
     control_network: Network
     transport: str
-    # With a fault among these, the plan cannot run.
+    # With a fault among these, the layout cannot run.
     findings: list[Finding]
 
     @property
@@ -34,7 +34,7 @@ class Plan:
         return list(dict.fromkeys([*self.ranks, self.launcher]))
 
 
-def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions) -> Plan:
+def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions) -> Layout:
     everyone = list(dict.fromkeys([*ranks, launcher]))
     data = control = network.choose(list(ranks), network_options.network)
     findings = [*consistency.compare_hostnames(everyone), *data.findings]
@@ -42,4 +42,4 @@ def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions
         control = network.choose(everyone)
         findings += [] if control.network else control.findings
     transport = network_options.transport or ("ucx" if network.has_roce(data.network) else "tcp")
-    return Plan(launcher, ranks, data.network, control.network, transport, findings)
+    return Layout(launcher, ranks, data.network, control.network, transport, findings)
