@@ -8,29 +8,30 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 include(cmake/PyTorch.cmake)
 
+include(cmake/Engine.cmake)
 set(without_tensors
-  csrc/communicator/communicator.cpp
-  csrc/communicator/lanes.cpp
-  csrc/communicator/runtime.cpp
-  csrc/communicator/shared_memory.cpp
-  csrc/algorithms/kernels.cpp
-  csrc/algorithms/mailbox.cpp
-  csrc/algorithms/movement.cpp
-  csrc/algorithms/pair.cpp
-  csrc/algorithms/reduction.cpp
-  csrc/algorithms/round.cpp
+  ${ENGINE_SOURCES}
+  csrc/mpi/connection.cpp
+  csrc/mpi/meeting.cpp
+  csrc/mpi/notes.cpp
+  csrc/mpi/runtime.cpp
+  csrc/mpi/transport.cpp
+  csrc/transports/shared_memory.cpp
+  csrc/kernels/kernels.cpp
   csrc/store/network.cpp)
 set(with_tensors
-  csrc/staging/device.cpp
-  csrc/staging/staging.cpp
+  csrc/devices/device.cpp
+  csrc/devices/staging.cpp
   csrc/group/agreement.cpp
   csrc/group/checks.cpp
   csrc/group/collective_queue.cpp
+  csrc/group/context.cpp
+  csrc/group/interrupts.cpp
   csrc/group/lazy_views.cpp
   csrc/group/moving_collectives.cpp
   csrc/group/process_group.cpp
   csrc/group/reducing_collectives.cpp
-  csrc/group/transfer_pump.cpp
+  csrc/group/transfer_queue.cpp
   csrc/group/work.cpp
   csrc/store/store.cpp
   csrc/module.cpp)
@@ -38,10 +39,11 @@ Python_add_library(_C MODULE WITH_SOABI ${with_tensors} ${without_tensors})
 
 # Reading PyTorch's headers takes longer than compiling any of our files, so it is done once.
 set_source_files_properties(${with_tensors} PROPERTIES UNITY_GROUP with_tensors)
+set_source_files_properties(${ENGINE_SOURCES} PROPERTIES UNITY_GROUP engine)
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 # Without fused multiply-add, x86 and Arm round alike.
-set_source_files_properties(csrc/algorithms/kernels.cpp PROPERTIES
+set_source_files_properties(csrc/kernels/kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-ffp-contract=off;-fno-trapping-math")
 target_compile_options(_C PRIVATE -Wall -Wextra)
 target_include_directories(_C PRIVATE csrc)

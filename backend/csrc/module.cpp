@@ -6,8 +6,10 @@
 #include <numeric>
 #include <string_view>
 
+#include "group/interrupts.hpp"
 #include "group/lazy_views.hpp"
 #include "group/process_group.hpp"
+#include "mpi/meeting.hpp"
 #include "store/store.hpp"
 
 #ifdef PYTORCH_MPI_TORCH_INTERNALS_ID
@@ -28,38 +30,29 @@ auto while_making_a_group(Step step) {
   try {
     return step();
   } catch (const CommunicationError&) {
+    interrupts::raise_if_noticed();
     std::rethrow_exception(backend_error("making a group", std::current_exception()));
   }
 }
 
-std::shared_ptr<Communicator> connect_ranks(std::vector<int> ranks, Duration timeout) {
-  if (ranks.empty()) {
-    ranks.resize(runtime::size());
-    std::iota(ranks.begin(), ranks.end(), 0);
-  }
-  return while_making_a_group([&] { return std::make_shared<Communicator>(ranks, timeout); });
+std::vector<int> all_ranks() {
+  std::vector<int> ranks(runtime::size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
-std::vector<std::string> gather_from_world(std::string text, Duration timeout) {
-  // Fixed, since this is how the ranks find out whether their settings agree.
-  constexpr size_t kChunkBytes = 1 << 16;
-  const auto pass = runtime::require_mpi();
-  const auto world = connect_ranks({}, timeout);
-  Scratch scratch;
-  algorithms::Context context{*world, scratch, kChunkBytes, timeout};
-  return algorithms::all_gather_text(context, std::move(text));
+std::vector<std::string> gather_from_world(const std::string& text, Duration timeout) {
+  MpiMembers world(all_ranks());
+  return while_making_a_group([&] { return Meeting(world, timeout).exchange(text); });
 }
 
-c10::intrusive_ptr<ProcessGroup> make_group(std::vector<int> ranks, Duration timeout,
+c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Duration timeout,
                                             size_t chunk_bytes, bool direct_device_path, bool log) {
-  const auto communicator = connect_ranks(std::move(ranks), timeout);
-  std::unique_ptr<Lanes> lanes;
-  // Only MPI can read device memory, and a rank cannot know where the others' tensors are.
-  if (!direct_device_path) {
-    lanes = while_making_a_group([&] { return Lanes::connect(*communicator, timeout); });
-  }
-  return c10::make_intrusive<ProcessGroup>(communicator, std::move(lanes),
-                                           Settings{chunk_bytes, direct_device_path, log}, timeout);
+  const Settings settings{chunk_bytes, direct_device_path, log};
+  const auto connection = while_making_a_group([&] {
+    return std::make_shared<Connection>(ranks.empty() ? all_ranks() : ranks, settings, timeout);
+  });
+  return c10::make_intrusive<ProcessGroup>(connection, settings, timeout);
 }
 
 }  // namespace
@@ -70,8 +63,12 @@ PYBIND11_MODULE(_C, module) {
   using py::arg;
 
   pass_lazy_views_through();
+  interrupts::install();
 
-  py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup");
+  py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup")
+      .def("_set_default_timeout", &ProcessGroup::setTimeout)
+      .def("_get_sequence_number_for_group", &ProcessGroup::getSequenceNumberForGroup);
+  module.def("behind_later_calls", CollectiveQueue::behind_later_calls, WithoutGil());
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),
              arg("chunk_bytes"), arg("direct_device_path"), arg("log"));
 

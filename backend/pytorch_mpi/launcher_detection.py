@@ -3,6 +3,14 @@
 import os
 
 _REMEDY = "Start it with `mpirun -n N python ...` or `srun --mpi=pmix`, or use another backend."
+_CLAIM = "PYTORCH_MPI_CLAIMED_RANK"
+_IDENTITY = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
+
+
+def claim_rank() -> None:
+    """Tell this process's children that the rank in their environment is taken."""
+    if identity := _identity():
+        os.environ[_CLAIM] = identity
 
 
 def unavailable_reason(world_size: int = -1) -> str | None:
@@ -10,6 +18,12 @@ def unavailable_reason(world_size: int = -1) -> str | None:
 
     `world_size` is the size that the program itself states, if it does.
     """
+    # MPI_Init would hang: https://github.com/open-mpi/ompi/issues/12027
+    if os.environ.get(_CLAIM) == _identity():
+        return (
+            "This process was started by a rank of an MPI job, and cannot take that rank's place. "
+            "Communicate from the rank itself, or use another backend here."
+        )
     # torchrun's workers inherit the variables of an mpirun or srun that started torchrun.
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     started_by_mpi = any(
@@ -43,6 +57,10 @@ def only_mpi_can_connect() -> bool:
     """Return whether mpirun or srun started this process, without what env:// needs."""
     has_rank = "OMPI_COMM_WORLD_RANK" in os.environ or "PMIX_RANK" in os.environ
     return has_rank and "RANK" not in os.environ
+
+
+def _identity() -> str:
+    return " ".join(os.environ[name] for name in _IDENTITY if name in os.environ)
 
 
 def _count(name: str) -> int:

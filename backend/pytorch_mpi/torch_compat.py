@@ -58,8 +58,12 @@ def install() -> None:
         "_new_group_with_tag": _wrap(c10d._new_group_with_tag, _new_group),
         "_new_process_group_helper": _wrap(c10d._new_process_group_helper, _make_group),
         "_create_process_group_wrapper": _wrap(c10d._create_process_group_wrapper, _debug_wrapper),
+        "_set_pg_timeout": _wrap(c10d._set_pg_timeout, _set_timeout),
         "is_mpi_available": is_mpi_available,
     }
+    dist.ProcessGroup._get_sequence_number_for_group = _asking_ours_first(
+        dist.ProcessGroup._get_sequence_number_for_group
+    )
     ddp = torch.nn.parallel.DistributedDataParallel
     ddp._check_comm_hook = _wrap(ddp._check_comm_hook, _check_comm_hook)
     for module in filter(None, map(sys.modules.get, _MODULES_WITH_COPIES)):
@@ -142,7 +146,37 @@ def _make_group(original: Original, call: Arguments) -> Any:
 def _debug_wrapper(original: Original, call: Arguments) -> Any:
     """Leave ours unwrapped: it compares the ranks' calls itself, and allows uneven shapes."""
     backend = call["wrapped_pg"]
-    return backend if type(backend).__module__ == "pytorch_mpi._C" else original(**call)
+    return backend if _is_ours(backend) else original(**call)
+
+
+def _is_ours(backend: object) -> bool:
+    return type(backend).__module__ == "pytorch_mpi._C"
+
+
+def _backends_of(group: Any) -> list[Any]:
+    is_group = isinstance(group, dist.ProcessGroup)
+    return [group._get_backend(device) for device in group._device_types] if is_group else []
+
+
+def _set_timeout(original: Original, call: Arguments) -> Any:
+    """PyTorch sets it only for the backends that it knows."""
+    backends = _backends_of(call["group"] or dist.group.WORLD)
+    for backend in filter(_is_ours, backends):
+        backend._set_default_timeout(call["timeout"])
+    return None if backends and all(map(_is_ours, backends)) else original(**call)
+
+
+def _asking_ours_first(original: Original) -> Original:
+    """PyTorch asks only the backends that it knows for their sequence number."""
+
+    @functools.wraps(original)
+    def wrapped(group: Any) -> Any:
+        backends = _backends_of(group)
+        if backends and all(map(_is_ours, backends)):
+            return backends[0]._get_sequence_number_for_group()
+        return original(group)
+
+    return wrapped
 
 
 def _check_comm_hook(original: Original, call: Arguments) -> Any:

@@ -10,7 +10,7 @@ from types import ModuleType, TracebackType
 
 import torch.distributed as dist
 
-from pytorch_mpi import extension, launcher_detection, mpi_installation, settings
+from pytorch_mpi import callback_order, extension, launcher_detection, mpi_installation, settings
 
 # After an uncaught exception, exit handlers and other threads get this long.
 _TIME_TO_EXIT = timedelta(seconds=1)
@@ -72,6 +72,8 @@ def join(timeout: timedelta, world_size: int = -1) -> World:
         _native = extension.load()
         _warn_of_another_mpi()
         _native.start(timeout)
+        launcher_detection.claim_rank()
+        callback_order.install(_native)
         _end_job_on_uncaught_exception(_native)
         _world = World(_native, chosen, timeout)
     if _world.size == 1 and (reason := launcher_detection.singleton_error(world_size)):

@@ -14,8 +14,8 @@ README = REPOSITORY / "README.md"
 DOCS = REPOSITORY / "docs"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 VARIABLE = r"\b(?:MPIFORGE|PYTORCH_MPI)_[A-Z_]*[A-Z]\b"
-# The launcher sets these for its own programs.
-INTERNAL_VARIABLES = {"PYTORCH_MPI_JOB", "PYTORCH_MPI_PLACEMENT"}
+# The launcher and the backend set these for themselves.
+INTERNAL_VARIABLES = {"PYTORCH_MPI_CLAIMED_RANK", "PYTORCH_MPI_JOB", "PYTORCH_MPI_PLACEMENT"}
 
 
 def prose(page):

@@ -8,34 +8,34 @@ namespace {
 
 // The call on one line, then a pair of sizes for each rank.
 std::string encode(const Collective& call) {
-  const Signature signature = call.signature(call);
-  std::string text = c10::str(call.kind.name(), "(", signature.text, ")\n");
-  for (size_t peer = 0; peer < signature.sent.size(); ++peer) {
-    text += c10::str(signature.sent[peer], " ", signature.received[peer], " ");
+  const Description description = call.description(call);
+  std::string text = c10::str(call.kind.name(), "(", description.text, ")\n");
+  for (size_t peer = 0; peer < description.sent.size(); ++peer) {
+    text += c10::str(description.sent[peer], " ", description.received[peer], " ");
   }
   return text;
 }
 
-Signature decode(const std::string& text) {
+Description decode(const std::string& text) {
   std::istringstream stream(text);
-  Signature signature;
-  std::getline(stream, signature.text);
+  Description description;
+  std::getline(stream, description.text);
   for (size_t sent, received; stream >> sent >> received;) {
-    signature.sent.push_back(sent);
-    signature.received.push_back(received);
+    description.sent.push_back(sent);
+    description.received.push_back(received);
   }
-  return signature;
+  return description;
 }
 
 }  // namespace
 
-std::optional<std::string> find_disagreement(algorithms::Context& context, const Collective& call) {
-  const Communicator& group = context.communicator;
-  std::vector<Signature> signatures;
+std::optional<std::string> find_disagreement(Context& context, const Collective& call) {
+  const Members& group = context.members;
+  std::vector<Description> descriptions;
   std::map<std::string, std::vector<int>> ranks_by_call;
-  for (const std::string& text : algorithms::all_gather_text(context, encode(call))) {
-    signatures.push_back(decode(text));
-    ranks_by_call[signatures.back().text].push_back(group.world_rank(signatures.size() - 1));
+  for (const std::string& text : context.all_gather_text(CallKind::kDebugComparison, encode(call))) {
+    descriptions.push_back(decode(text));
+    ranks_by_call[descriptions.back().text].push_back(group.world_rank(descriptions.size() - 1));
   }
 
   if (ranks_by_call.size() > 1) {
@@ -45,9 +45,9 @@ std::optional<std::string> find_disagreement(algorithms::Context& context, const
     }
     return message;
   }
-  for (size_t from = 0; from < signatures.size(); ++from) {
-    for (size_t to = 0; to < signatures[from].sent.size(); ++to) {
-      const size_t sent = signatures[from].sent[to], expected = signatures[to].received.at(from);
+  for (size_t from = 0; from < descriptions.size(); ++from) {
+    for (size_t to = 0; to < descriptions[from].sent.size(); ++to) {
+      const size_t sent = descriptions[from].sent[to], expected = descriptions[to].received.at(from);
       if (sent == expected) continue;
       return c10::str("the ranks disagree: rank ", group.world_rank(from), " sends ", sent,
                       " bytes to rank ", group.world_rank(to), ", which expects ", expected, ".");

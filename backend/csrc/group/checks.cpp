@@ -64,7 +64,7 @@ void Checks::paired(const Tensors& outputs, const Tensors& inputs) const {
 }
 
 std::string type_name(const at::Tensor& tensor) {
-  return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
+  return name_type(type_code(tensor));
 }
 
 std::string describe(const Tensors& tensors) {

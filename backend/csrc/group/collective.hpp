@@ -3,12 +3,13 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "group/context.hpp"
 #include "group/work.hpp"
 
 namespace pytorch_mpi {
 
-// What the ranks must agree on, for TORCH_DISTRIBUTED_DEBUG=DETAIL.
-struct Signature {
+// A call with its shapes, for TORCH_DISTRIBUTED_DEBUG=DETAIL.
+struct Description {
   std::string text;  // The same on every rank.
   // Where sizes may differ between ranks: bytes to and from each.
   std::vector<size_t> sent{};
@@ -20,8 +21,8 @@ struct Collective {
   c10::Device device;
   Tensors inputs;
   Tensors outputs;
-  std::function<Signature(const Collective&)> signature;
-  std::function<void(const Collective&, algorithms::Context&, Staging&)> run;
+  std::function<Description(const Collective&)> description;
+  std::function<void(const Collective&, Context&, Staging&)> run;
 };
 
 struct Membership {

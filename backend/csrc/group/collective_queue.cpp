@@ -4,6 +4,7 @@
 #include <torch/csrc/distributed/c10d/debug.h>
 
 #include "group/agreement.hpp"
+#include "group/interrupts.hpp"
 
 namespace pytorch_mpi {
 namespace {
@@ -26,38 +27,34 @@ bool is_small(const Collective& call) {
 class CollectiveQueue::Job final : public Work {
  public:
   Job(std::shared_ptr<CollectiveQueue> queue, Collective collective, Duration timeout)
-      : Work(queue->communicator_->rank(), collective.kind, collective.inputs, collective.outputs),
+      : Work(queue->connection_->members.rank(), collective.kind, collective.inputs, collective.outputs),
         mpi_pass(runtime::require_mpi()),
         call(std::move(collective)),
         staging(call.device, queue->settings_.direct_device_path),
         timeout(timeout),
-        queue_(std::move(queue)) {}
+        queue(std::move(queue)) {}
 
   Gate::Pass mpi_pass;  // From the call on, so that a rank does not exit with work undone.
   Collective call;
   Staging staging;
   const Duration timeout;
+  const std::shared_ptr<CollectiveQueue> queue;
 
  private:
   void await(std::optional<Duration> limit) override {
-    if (!limit) return queue_->run_until_settled(*this);
+    if (!limit) return queue->run_until_settled(*this);
     proceed_unattended();
     await_passively(*limit);
   }
-  void proceed_unattended() override { queue_->wake_worker_.notify_one(); }
-  void release_inputs() override {
-    if (isSuccess()) call.inputs.clear();
-  }
-
-  const std::shared_ptr<CollectiveQueue> queue_;
+  void proceed_unattended() override { queue->wake_worker_.notify_one(); }
+  void release_inputs() override { call.inputs.clear(); }
 };
 
-CollectiveQueue::CollectiveQueue(std::shared_ptr<Communicator> communicator,
-                                 std::unique_ptr<Lanes> lanes, Settings settings)
-    : communicator_(std::move(communicator)),
+CollectiveQueue::CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings)
+    : connection_(std::move(connection)),
       settings_(settings),
       compare_calls_(c10d::debug_level() == c10d::DebugLevel::Detail),
-      lanes_(std::move(lanes)) {}
+      executor_(connection_->members, *connection_->for_collectives, name_type) {}
 
 c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeout,
                                                  compat::Intent intent) {
@@ -65,8 +62,13 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
   c10::intrusive_ptr<Work> job =
       c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout);
   std::unique_lock lock(mutex_);
-  // A callback on the worker may wait for a future, which only the worker could complete. And
-  // once Python is exiting, the worker completes no futures.
+  if (runner_ == std::this_thread::get_id()) {
+    jobs_.push_front(job);
+    run_next(lock);
+    interrupts::raise_if_noticed();
+    return job;
+  }
+  // Once Python is exiting, the worker completes no futures.
   const bool blocking = intent == compat::Intent::kBlocking ||
                         worker_ == std::this_thread::get_id() ||
                         runtime::interpreter_gate().is_closed();
@@ -76,6 +78,7 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
     worker.detach();
   }
   jobs_.push_back(job);
+  latest_ = job.get();
   const bool is_left = may_be_left && worker_will_look_in_;
   if (may_be_left) last_unknown_call_ = Clock::now();
   lock.unlock();
@@ -83,10 +86,25 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
   if (blocking) {
     run_until_settled(*job);
     runtime::park_if_interpreter_is_gone();
+    interrupts::raise_if_noticed();
   } else if (!is_left) {
     wake_worker_.notify_one();
   }
   return job;
+}
+
+c10::intrusive_ptr<c10d::Work> CollectiveQueue::behind_later_calls(c10d::Work& work) {
+  Job* job = dynamic_cast<Job*>(&work);
+  if (!job) return {};
+  CollectiveQueue& queue = *job->queue;
+  {
+    const std::lock_guard lock(queue.mutex_);
+    const bool is_in_callback = queue.runner_ == std::this_thread::get_id();
+    if (is_in_callback || queue.latest_ == job) return {};
+  }
+  // With the same outputs, its future knows their devices.
+  Collective nothing{{"mpi:callback", c10d::OpType::UNKNOWN}, at::kCPU, {}, job->result(), {}, {}};
+  return queue.submit(std::move(nothing), job->timeout, compat::Intent::kAsynchronous);
 }
 
 void CollectiveQueue::close() {
@@ -98,7 +116,14 @@ void CollectiveQueue::close() {
 void CollectiveQueue::run_until_settled(Work& work) {
   while (!work.isCompleted()) {
     std::unique_lock lock(mutex_);
-    if (!work.isCompleted()) running_ ? wake_waiters_.wait(lock) : run_next(lock);
+    if (work.isCompleted()) return;
+    if (!runner_ || runner_ == std::this_thread::get_id()) {
+      run_next(lock);
+    } else if (wake_waiters_.wait_for(lock, Stopwatch::kLongestNap) == std::cv_status::timeout) {
+      lock.unlock();
+      // The runner has to stop too, or it would go on using the tensors.
+      if (is_interrupted()) abort();
+    }
   }
 }
 
@@ -106,7 +131,7 @@ void CollectiveQueue::work_in_background() {
   pthread_setname_np(pthread_self(), "mpi collectives");
   std::unique_lock lock(mutex_);
   while (!(closed_ && jobs_.empty())) {
-    if (!running_ && !jobs_.empty()) {
+    if (!runner_ && !jobs_.empty()) {
       run_next(lock);
       lock.lock();
     } else if (Clock::now() - last_unknown_call_ < kLookInEvery) {
@@ -125,49 +150,57 @@ void CollectiveQueue::work_in_background() {
 void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
   c10::intrusive_ptr<Work> work = std::move(jobs_.front());
   jobs_.pop_front();
-  running_ = true;
+  const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
   lock.unlock();
 
   Job& job = static_cast<Job&>(*work);
   job.settle(execute(job));
   job.mpi_pass.release();
+  if (job.has_future()) {
+    // Taking the lock puts this after a waiter's last look. It need not wait for the callbacks.
+    lock.lock();
+    lock.unlock();
+    wake_waiters_.notify_all();
+    job.run_callbacks();
+  }
 
   lock.lock();
-  running_ = false;
+  runner_ = outer_runner;
   const bool worker_has_news = !jobs_.empty() || closed_;
   lock.unlock();
   wake_waiters_.notify_all();
   if (worker_has_news) wake_worker_.notify_one();
 
-  Work::publish(std::move(work));
+  Work::retire(std::move(work));
 }
 
 std::exception_ptr CollectiveQueue::execute(Job& job) {
+  if (!job.call.run) return nullptr;
   const char* name = job.call.kind.name();
   if (first_failure_) {
     return backend_error(c10::str(name, " cannot run in this group, where an earlier call"),
                          first_failure_);
   }
-  algorithms::Context context{*communicator_,       scratch_,    settings_.chunk_bytes, job.timeout,
-                              job.staging.device(), lanes_.get()};
+  Context context{connection_->members, connection_->topology, executor_,
+                  job.staging.device().get(), job.timeout};
   try {
-    communicator_->throw_if_aborted();
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {
         // Every rank stops here, so the group is still in step.
         return backend_error(name, std::make_exception_ptr(CommunicationError(*difference)));
       }
     }
-    job.staging.wait_until_ready(job.timeout);
     const auto run = [&] { job.call.run(job.call, context, job.staging); };
-    context.device ? context.device->with_device(run) : run();
+    if (context.device) {
+      executor_.wait_for_device([&] { return job.staging.is_ready(); }, bounded(job.timeout));
+      context.device->with_device(run);
+    } else {
+      run();
+    }
     job.staging.finish();
     return nullptr;
   } catch (const std::exception&) {
     first_failure_ = std::current_exception();
-    communicator_->never_free();
-    keep_forever(
-        std::make_shared<c10::intrusive_ptr<Work>>(c10::intrusive_ptr<Work>::reclaim_copy(&job)));
     return backend_error(name, first_failure_);
   }
 }

@@ -1,4 +1,4 @@
-// Runs a group's collectives one at a time, in the order of the calls.
+// Runs a group's collectives one at a time, in an order that is the same on every rank.
 #pragma once
 
 #include <condition_variable>
@@ -6,19 +6,25 @@
 #include <thread>
 
 #include "group/collective.hpp"
-#include "settings.hpp"
+#include "mpi/connection.hpp"
 #include "torch_compat.hpp"
 
 namespace pytorch_mpi {
 
 // A thread that waits for a collective runs it itself if nobody has begun to. The worker thread,
 // which starts with the first asynchronous call, runs the rest.
+//
+// The order is that of the calls. What a future's callback starts comes right after the future's
+// own collective, where it would be if the callback had run as soon as it was added.
 class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
  public:
-  CollectiveQueue(std::shared_ptr<Communicator> communicator, std::unique_ptr<Lanes> lanes,
-                  Settings settings);
+  CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings);
 
   c10::intrusive_ptr<Work> submit(Collective call, Duration timeout, compat::Intent intent);
+  // For a callback that is added to `work`'s future only after later calls were made. Returns a
+  // handle that finishes behind those, or null if there are none.
+  static c10::intrusive_ptr<c10d::Work> behind_later_calls(c10d::Work& work);
+  void abort() { executor_.abort(); }
   // Lets the worker end once the queue is empty. It does not wait, because the caller may be on its
   // way out with an error, and may hold the GIL.
   void close();
@@ -31,24 +37,24 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   std::exception_ptr execute(Job& job);
   void work_in_background();
 
-  const std::shared_ptr<Communicator> communicator_;
+  const std::shared_ptr<Connection> connection_;
   const Settings settings_;
   const bool compare_calls_;
 
-  // These belong to whichever thread is running a job.
-  const std::unique_ptr<Lanes> lanes_;
-  Scratch scratch_;
+  // These belong to the runner.
+  Executor executor_;
   std::exception_ptr first_failure_;
 
   std::mutex mutex_;
   std::condition_variable wake_worker_;
   std::condition_variable wake_waiters_;
   std::deque<c10::intrusive_ptr<Work>> jobs_;
+  const Work* latest_ = nullptr;  // Only for comparing.
+  std::optional<std::thread::id> runner_;  // It is running a job, or that job's callbacks.
   std::optional<std::thread::id> worker_;
   // While calls of unknown intent keep coming, the worker looks in by itself.
   Clock::time_point last_unknown_call_;
   bool worker_will_look_in_ = false;
-  bool running_ = false;
   bool closed_ = false;
 };
 

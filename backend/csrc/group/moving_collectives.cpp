@@ -6,14 +6,17 @@
 namespace pytorch_mpi::collectives {
 namespace {
 
-using algorithms::Context;
-using algorithms::Spans;
 using c10d::OpType;
 using Sizes = std::vector<size_t>;
 
-void exchange(Context& context, Staging& staging, Spans inputs, const Spans& outputs) {
+void exchange(Context& context, Staging& staging, Signature signature, Spans inputs,
+              Spans outputs) {
   staging.separate(inputs, outputs, context.rank());
-  algorithms::all_to_all(context, inputs, outputs);
+  context.run({signature, {}, {}, std::move(inputs), std::move(outputs)});
+}
+
+Signature moving(CallKind kind, const at::Tensor& tensor, int root = Signature::kNoRoot) {
+  return {kind, type_code(tensor), Operation::kNone, root};
 }
 
 // A list with `value` for one rank and nothing for the others.
@@ -73,10 +76,10 @@ void check_rooted_list(const Checks& check, Membership group, const Tensors& for
   }
 }
 
-Signature inputs_agree(const Collective& call) {
+Description inputs_agree(const Collective& call) {
   return {describe(call.inputs)};
 }
-Signature outputs_agree(const Collective& call) {
+Description outputs_agree(const Collective& call) {
   return {describe(call.outputs)};
 }
 
@@ -88,7 +91,9 @@ Collective barrier() {
           {},
           {},
           inputs_agree,
-          [](const Collective&, Context& context, Staging&) { algorithms::barrier(context); }};
+          [](const Collective&, Context& context, Staging&) {
+ const Spans nothing(context.size());
+ context.run({{CallKind::kBarrier}, {}, {}, nothing, nothing}); }};
 }
 
 Collective broadcast(Membership group, const at::Tensor& tensor, int64_t root) {
@@ -102,12 +107,12 @@ Collective broadcast(Membership group, const at::Tensor& tensor, int64_t root) {
           {tensor},
           {tensor},
           [=](const Collective& call) {
-            return Signature{c10::str(describe(call.inputs), ", root ", root)};
+            return Description{c10::str(describe(call.inputs), ", root ", root)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const at::Tensor& data = call.inputs[0];
-            algorithms::broadcast(context, is_root ? staging.read(data) : staging.write(data),
-                                  root);
+            const Span span = is_root ? staging.read(data) : staging.write(data);
+            context.run({moving(CallKind::kBroadcast, data, root), span, span});
           }};
 }
 
@@ -123,7 +128,7 @@ Collective all_gather(Membership group, const Tensors& for_each_rank, const at::
           outputs_agree,
           [](const Collective& call, Context& context, Staging& staging) {
             const Spans outputs = staging.write(call.outputs);
-            exchange(context, staging, Spans(context.size(), staging.read(call.inputs[0])),
+            exchange(context, staging, moving(CallKind::kAllGather, call.inputs[0]), Spans(context.size(), staging.read(call.inputs[0])),
                      outputs);
           }};
 }
@@ -155,7 +160,7 @@ Collective all_gather_lists(Membership group, const std::vector<Tensors>& for_ea
           [=](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Spans parts = staging.write(outputs_of(call.outputs, i));
-              exchange(context, staging, Spans(group.size, staging.read(call.inputs[i])), parts);
+              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]), Spans(group.size, staging.read(call.inputs[i])), parts);
             }
           }};
 }
@@ -176,8 +181,8 @@ Collective all_gather_flat(Membership group, const Tensors& outputs, const Tenso
           [=](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Spans parts =
-                  algorithms::split_evenly(staging.write(call.outputs[i]), group.size, 1);
-              exchange(context, staging, Spans(group.size, staging.read(call.inputs[i])), parts);
+                  split_evenly(staging.write(call.outputs[i]), group.size);
+              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]), Spans(group.size, staging.read(call.inputs[i])), parts);
             }
           }};
 }
@@ -193,14 +198,14 @@ Collective gather(Membership group, const Tensors& for_each_rank, const at::Tens
           {input},
           for_each_rank,
           [=](const Collective& call) {
-            return Signature{c10::str(type_name(call.inputs[0]), ", root ", root),
+            return Description{c10::str(type_name(call.inputs[0]), ", root ", root),
                              only_for(root, group, call.inputs[0].nbytes()),
                              sizes_of(call.outputs, group)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             Spans outputs = staging.write(call.outputs);
             outputs.resize(group.size);
-            exchange(context, staging, only_for(root, group, staging.read(call.inputs[0])),
+            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root), only_for(root, group, staging.read(call.inputs[0])),
                      outputs);
           }};
 }
@@ -218,12 +223,12 @@ Collective gather_flat(Membership group, const at::Tensor& output, const at::Ten
           {input},
           {output},
           [=](const Collective& call) {
-            return Signature{c10::str(describe(call.inputs), ", root ", root)};
+            return Description{c10::str(describe(call.inputs), ", root ", root)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const Span whole = is_root ? staging.write(call.outputs[0]) : Span{};
-            exchange(context, staging, only_for(root, group, staging.read(call.inputs[0])),
-                     algorithms::split_evenly(whole, group.size, 1));
+            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root), only_for(root, group, staging.read(call.inputs[0])),
+                     split_evenly(whole, group.size));
           }};
 }
 
@@ -238,7 +243,7 @@ Collective scatter(Membership group, const at::Tensor& output, const Tensors& fo
           for_each_rank,
           {output},
           [=](const Collective& call) {
-            return Signature{c10::str(type_name(call.outputs[0]), ", root ", root),
+            return Description{c10::str(type_name(call.outputs[0]), ", root ", root),
                              sizes_of(call.inputs, group),
                              only_for(root, group, call.outputs[0].nbytes())};
           },
@@ -246,7 +251,7 @@ Collective scatter(Membership group, const at::Tensor& output, const Tensors& fo
             const Spans outputs = only_for(root, group, staging.write(call.outputs[0]));
             Spans inputs = staging.read(call.inputs);
             inputs.resize(group.size);
-            exchange(context, staging, std::move(inputs), outputs);
+            exchange(context, staging, moving(CallKind::kScatter, call.outputs[0], root), std::move(inputs), outputs);
           }};
 }
 
@@ -262,12 +267,12 @@ Collective all_to_all(Membership group, const Tensors& outputs, const Tensors& i
           inputs,
           outputs,
           [=](const Collective& call) {
-            return Signature{type_name(call.inputs[0]), sizes_of(call.inputs, group),
+            return Description{type_name(call.inputs[0]), sizes_of(call.inputs, group),
                              sizes_of(call.outputs, group)};
           },
           [](const Collective& call, Context& context, Staging& staging) {
             const Spans parts = staging.write(call.outputs);
-            exchange(context, staging, staging.read(call.inputs), parts);
+            exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]), staging.read(call.inputs), parts);
           }};
 }
 
@@ -288,10 +293,10 @@ Collective all_to_all_flat(Membership group, const at::Tensor& output, const at:
       device,
       {input},
       {output},
-      [=](const Collective& call) { return Signature{type_name(call.inputs[0]), sent, received}; },
+      [=](const Collective& call) { return Description{type_name(call.inputs[0]), sent, received}; },
       [=](const Collective& call, Context& context, Staging& staging) {
         const Spans parts = split_at(staging.write(call.outputs[0]), received);
-        exchange(context, staging, split_at(staging.read(call.inputs[0]), sent), parts);
+        exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]), split_at(staging.read(call.inputs[0]), sent), parts);
       }};
 }
 

@@ -29,13 +29,12 @@ bool reduces(OperationKind kind) {
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(std::shared_ptr<Communicator> communicator, std::unique_ptr<Lanes> lanes,
-                           Settings settings, Duration timeout)
-    : c10d::Backend(communicator->rank(), communicator->size()),
-      communicator_(std::move(communicator)),
+ProcessGroup::ProcessGroup(const std::shared_ptr<Connection>& connection, Settings settings,
+                           Duration timeout)
+    : c10d::Backend(connection->members.rank(), connection->members.size()),
       settings_(settings),
-      queue_(std::make_shared<CollectiveQueue>(communicator_, std::move(lanes), settings)),
-      pump_(std::make_shared<TransferPump>(communicator_, settings)),
+      queue_(std::make_shared<CollectiveQueue>(connection, settings)),
+      transfers_(std::make_shared<TransferQueue>(connection, settings)),
       timeout_(timeout) {
   init();
 }
@@ -43,11 +42,11 @@ ProcessGroup::ProcessGroup(std::shared_ptr<Communicator> communicator, std::uniq
 ProcessGroup::~ProcessGroup() {
   if (runtime::is_forked_child()) {
     // The threads that used these did not come along, and may have left them locked.
-    new std::pair(queue_, pump_);
+    new std::pair(queue_, transfers_);
     return;
   }
   queue_->close();
-  pump_->close();
+  transfers_->close();
 }
 
 template <typename CallOptions>
@@ -66,7 +65,7 @@ Handle ProcessGroup::transfer(OperationKind kind, const Tensors& tensors, std::o
   if (peer) check.rank(is_send ? "destination" : "source", *peer, membership());
   if (settings_.log) log_path(kind, device);
   return track(
-      pump_->post(kind, only(tensors), peer.value_or(Transfer::kAnySource), tag, timeout_));
+      transfers_->post(kind, only(tensors), peer.value_or(kAnySource), tag, timeout_));
 }
 
 Handle ProcessGroup::track(c10::intrusive_ptr<Work> work) {

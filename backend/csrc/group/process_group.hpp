@@ -4,7 +4,7 @@
 #include <set>
 
 #include "group/collective_queue.hpp"
-#include "group/transfer_pump.hpp"
+#include "group/transfer_queue.hpp"
 #include "torch_compat.hpp"
 
 namespace pytorch_mpi {
@@ -14,15 +14,17 @@ class ProcessGroup final : public c10d::Backend {
   using Handle = c10::intrusive_ptr<c10d::Work>;
   using TensorLists = std::vector<Tensors>;
 
-  ProcessGroup(std::shared_ptr<Communicator> communicator, std::unique_ptr<Lanes> lanes,
-               Settings settings, Duration timeout);
+  ProcessGroup(const std::shared_ptr<Connection>& connection, Settings settings, Duration timeout);
   ~ProcessGroup() override;
 
   const std::string getBackendName() const override { return "mpi"; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return collectives_started_; }
   void setTimeout(Duration timeout) PYTORCH_MPI_OVERRIDE_IF_PRESENT { timeout_ = timeout; }
-  void abort() PYTORCH_MPI_OVERRIDE_IF_PRESENT { communicator_->abort(); }
+  void abort() PYTORCH_MPI_OVERRIDE_IF_PRESENT {
+ queue_->abort();
+ transfers_->abort();
+ }
 
   Handle barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
@@ -77,10 +79,9 @@ class ProcessGroup final : public c10d::Backend {
   Handle track(c10::intrusive_ptr<Work> work);
   void log_path(OperationKind kind, c10::Device device);
 
-  const std::shared_ptr<Communicator> communicator_;
   const Settings settings_;
   const std::shared_ptr<CollectiveQueue> queue_;
-  const std::shared_ptr<TransferPump> pump_;
+  const std::shared_ptr<TransferQueue> transfers_;
   std::atomic<Duration> timeout_;
   std::atomic<uint64_t> collectives_started_{0};
 

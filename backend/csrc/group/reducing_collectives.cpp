@@ -2,13 +2,12 @@
 #include <ATen/ATen.h>
 
 #include "group/checks.hpp"
+#include "kernels/kernels.hpp"
 #include "torch_compat.hpp"
 
 namespace pytorch_mpi::collectives {
 namespace {
 
-using algorithms::Context;
-using algorithms::Spans;
 using c10d::OpType;
 using c10d::ReduceOp;
 
@@ -72,22 +71,31 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
   return {data, data};
 }
 
-void scatter_reduced(Context& context, Staging& staging, Spans inputs, Span output, Kernel kernel) {
+Call reduction(CallKind kind, const at::Tensor& tensor, const ReduceOp& op, Span input, Span output,
+               int root = Signature::kNoRoot) {
+  return {{kind, type_code(tensor), translate(op).operation, root}, input, output, {}, {},
+          *kernel_for(tensor, op)};
+}
+
+void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tensor,
+                     const ReduceOp& op, Spans inputs, Span output) {
   Spans outputs(context.size());
   outputs[context.rank()] = output;
   staging.separate(inputs, outputs, context.rank());
-  algorithms::reduce_scatter(context, inputs, output, kernel);
+  Call call = reduction(CallKind::kReduceScatter, tensor, op, {}, output);
+  call.inputs = std::move(inputs);
+  context.run(std::move(call));
 }
 
 auto inputs_and_op_agree(const ReduceOp& op) {
   return [name = translate(op).name](const Collective& call) {
-    return Signature{c10::str(describe(call.inputs), ", ", name)};
+    return Description{c10::str(describe(call.inputs), ", ", name)};
   };
 }
 
 // Every rank's `part`, one after another along the first dimension.
 at::Tensor gather_rows(Context& context, Staging& staging, const at::Tensor& part,
-                       const std::vector<int64_t>& rows) {
+                       const std::vector<int64_t>& rows, Operation operation) {
   at::Tensor whole;
   Tensors places;
   staging.compute([&] {
@@ -98,7 +106,7 @@ at::Tensor gather_rows(Context& context, Staging& staging, const at::Tensor& par
   });
   staging.hold(part);
   staging.hold(whole);
-  algorithms::all_to_all(context, Spans(context.size(), staging.read(part)), staging.write(places));
+  context.run({{CallKind::kSparseAllReduce, type_code(part), operation}, {}, {}, Spans(context.size(), staging.read(part)), staging.write(places)});
   return whole;
 }
 
@@ -111,11 +119,17 @@ void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor, bo
     values = average ? own._values() / context.size() : own._values();
   });
   std::vector<int64_t> rows;
-  for (const auto& text : algorithms::all_gather_text(context, std::to_string(values.size(0)))) {
-    rows.push_back(std::stoll(text));
+  const std::string shape = c10::str(" entries of ", describe({tensor}));
+  const std::string own = std::to_string(values.size(0)) + shape;
+  for (const auto& text : context.all_gather_text(CallKind::kSparseAllReduce, own)) {
+    size_t digits = 0;
+    rows.push_back(std::stoll(text, &digits));
+    if (text.substr(digits) == shape) continue;
+    throw CommunicationError(c10::str("the ranks' calls differ: ", name_ranks({context.members.world_rank(rows.size() - 1)}), " has ", text, ", and this rank has ", own, "."));
   }
-  indices = gather_rows(context, staging, indices, rows);
-  values = gather_rows(context, staging, values, rows);
+  const Operation operation = average ? Operation::kAverage : Operation::kSum;
+  indices = gather_rows(context, staging, indices, rows, operation);
+  values = gather_rows(context, staging, values, rows, operation);
   staging.compute([&] {
     const at::Tensor all = at::_sparse_coo_tensor_with_dims_and_tensors(
         tensor.sparse_dim(), tensor.dense_dim(), tensor.sizes(), indices.t().contiguous(), values,
@@ -139,7 +153,7 @@ Collective all_reduce(const Tensors& tensors, const ReduceOp& op) {
           [op](const Collective& call, Context& context, Staging& staging) {
             for (const at::Tensor& tensor : call.inputs) {
               const auto [input, output] = stage_in_place(tensor, op, staging);
-              algorithms::all_reduce(context, input, output, *kernel_for(tensor, op));
+              context.run(reduction(CallKind::kAllReduce, tensor, op, input, output));
               staging.finish();
             }
           }};
@@ -174,14 +188,14 @@ Collective reduce(Membership group, const at::Tensor& tensor, const ReduceOp& op
           {tensor},
           {tensor},
           [=](const Collective& call) {
-            return Signature{c10::str(inputs_and_op_agree(op)(call).text, ", root ", root)};
+            return Description{c10::str(inputs_and_op_agree(op)(call).text, ", root ", root)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const at::Tensor& data = call.inputs[0];
             const auto [input, output] =
                 is_root ? stage_in_place(data, op, staging)
                         : std::pair(staging.read(contribution(data, op, staging)), Span{});
-            algorithms::reduce(context, input, output, *kernel_for(data, op), root);
+            context.run(reduction(CallKind::kReduce, data, op, input, output, root));
           }};
 }
 
@@ -203,8 +217,7 @@ Collective reduce_scatter(Membership group, const at::Tensor& output, const Tens
             for (const at::Tensor& input : call.inputs) {
               inputs.push_back(staging.read(contribution(input, op, staging)));
             }
-            scatter_reduced(context, staging, std::move(inputs), result,
-                            *kernel_for(call.outputs[0], op));
+            scatter_reduced(context, staging, call.outputs[0], op, std::move(inputs), result);
           }};
 }
 
@@ -227,8 +240,7 @@ Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const T
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Span result = staging.write(call.outputs[i]);
               const Span whole = staging.read(contribution(call.inputs[i], op, staging));
-              scatter_reduced(context, staging, algorithms::split_evenly(whole, context.size(), 1),
-                              result, *kernel_for(call.inputs[i], op));
+              scatter_reduced(context, staging, call.inputs[i], op, split_evenly(whole, context.size()), result);
               staging.finish();
             }
           }};

@@ -3,6 +3,9 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include "group/interrupts.hpp"
+#include "mpi/runtime.hpp"
+
 namespace pytorch_mpi {
 namespace {
 
@@ -47,13 +50,6 @@ std::exception_ptr backend_error(const std::string& what, std::exception_ptr cau
       c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
 }
 
-void keep_forever(std::shared_ptr<void> memory) {
-  static auto& mutex = *new std::mutex;
-  static auto& kept = *new std::vector<std::shared_ptr<void>>;
-  const std::lock_guard lock(mutex);
-  kept.push_back(std::move(memory));
-}
-
 Work::Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs)
     : c10d::Work(rank, kind.type, at::hasCallbacks() ? kind.title : nullptr,
                  at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
@@ -62,11 +58,14 @@ Work::Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs)
 
 bool Work::wait(Duration timeout) {
   const auto before_returning = c10::make_scope_exit(runtime::park_if_interpreter_is_gone);
-  if (!settled_) await(timeout > kNoTimeout ? std::optional(bounded(timeout)) : std::nullopt);
-  // After wait(), the future has its value too, even if another thread is about to give it.
-  if (const auto future = complete_future()) {
-    for (Backoff backoff; !future->completed();) backoff.pause();
+  if (!settled_) {
+    // In a forked child, the threads that would finish this are missing.
+    if (runtime::is_forked_child()) runtime::require_mpi();
+    await(timeout > kNoTimeout ? std::optional(bounded(timeout)) : std::nullopt);
+    interrupts::raise_if_noticed();
   }
+  // After wait(), the future has its value too, even if another thread is about to give it.
+  for (Backoff backoff; has_future_ && !complete_future()->completed();) backoff.pause();
   return c10d::Work::wait(kNoTimeout);
 }
 
@@ -75,6 +74,7 @@ Tensors Work::result() {
 }
 
 c10::intrusive_ptr<Future> Work::getFuture() {
+  if (!settled_ && runtime::is_forked_child()) runtime::require_mpi();
   {
     const std::lock_guard lock(future_mutex_);
     if (!future_) {
@@ -90,11 +90,11 @@ c10::intrusive_ptr<Future> Work::getFuture() {
   return complete_future();
 }
 
-// Whoever first sees both an outcome and a future completes it.
 c10::intrusive_ptr<Future> Work::complete_future() {
   if (!has_future_) return {};
   std::unique_lock lock(future_mutex_);
-  if (!settled_ || std::exchange(future_claimed_, true)) return future_;
+  const bool is_reserved = completer_ && completer_ != std::this_thread::get_id();
+  if (!settled_ || is_reserved || std::exchange(future_claimed_, true)) return future_;
   lock.unlock();
   if (const std::exception_ptr error = exception()) {
     future_->setError(error);
@@ -109,25 +109,43 @@ c10::intrusive_ptr<Future> Work::complete_future() {
 
 void Work::settle(std::exception_ptr error) {
   finish(std::move(error));
+  const std::lock_guard lock(future_mutex_);
+  if (future_) completer_ = std::this_thread::get_id();
   settled_ = true;
 }
 
-void Work::publish(c10::intrusive_ptr<Work> work) {
+void Work::run_callbacks() {
+  if (!has_future_) return;
+  if (const auto pass = runtime::interpreter_gate().enter()) complete_future();
+  const std::lock_guard lock(future_mutex_);
+  completer_.reset();
+}
+
+void Work::retire(c10::intrusive_ptr<Work> work) {
   if (const auto pass = runtime::interpreter_gate().enter()) {
-    work->complete_future();
     work->release_inputs();
     work.reset();
     return;
   }
-  // The program has ended, so nobody else can report this.
+  // The program has ended, so nobody else can report this, and its tensors cannot be dropped.
   if (const std::exception_ptr error = work->exception()) runtime::log(message_of(error));
-  keep_forever(std::make_shared<c10::intrusive_ptr<Work>>(std::move(work)));
+  work.release();
 }
 
 void Work::await_passively(Duration limit) {
-  std::unique_lock lock(mutex_);
-  if (!cv_.wait_for(lock, limit, [&] { return completed_; })) throw_unfinished(limit);
-  settled_ = true;
+  Stopwatch stopwatch;
+  for (Clock::duration left; (left = limit - stopwatch.tick()) > Duration::zero();) {
+    std::unique_lock lock(mutex_);
+    const auto nap = std::min<Clock::duration>(left, Stopwatch::kLongestNap);
+    if (cv_.wait_for(lock, nap, [&] { return completed_; })) {
+      lock.unlock();
+      for (Backoff backoff; !settled_;) backoff.pause();
+      return;
+    }
+    lock.unlock();
+    if (is_interrupted()) return;
+  }
+  throw_unfinished(limit);
 }
 
 void Work::throw_unfinished(Duration limit) const {
@@ -147,7 +165,8 @@ c10::intrusive_ptr<Work> join(int rank, std::vector<c10::intrusive_ptr<Work>> pa
   const auto count_down = [joined, unfinished] {
     if (--*unfinished > 0) return;
     joined->settle(joined->first_error());
-    Work::publish(joined);
+    joined->run_callbacks();
+    Work::retire(joined);
   };
   for (const auto& part : parts) part->getFuture()->addCallback([=](Future&) { count_down(); });
   count_down();

@@ -6,7 +6,8 @@
 #include <atomic>
 #include <mutex>
 
-#include "staging/staging.hpp"
+#include "base/waiting.hpp"
+#include "devices/staging.hpp"
 
 namespace pytorch_mpi {
 
@@ -22,9 +23,6 @@ struct OperationKind {
 // "<what> failed on rank N: <cause>", as the exception type that PyTorch uses for backends.
 std::exception_ptr backend_error(const std::string& what, std::exception_ptr cause);
 
-// Holds what MPI may still be using after a failure, for the rest of the process.
-void keep_forever(std::shared_ptr<void> memory);
-
 class Work : public c10d::Work {
  public:
   Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs);
@@ -34,10 +32,12 @@ class Work : public c10d::Work {
   Tensors result() override;
   c10::intrusive_ptr<Future> getFuture() override;
 
-  // Records the outcome. It runs no user code.
+  // Records the outcome. It runs no user code. The same thread then calls the next two.
   void settle(std::exception_ptr error);
-  // Runs the future's callbacks and drops the reference. Call after settle(), holding no lock.
-  static void publish(c10::intrusive_ptr<Work> work);
+  // Hold no lock for these, since they can take the GIL.
+  void run_callbacks();
+  static void retire(c10::intrusive_ptr<Work> work);
+  bool has_future() const { return has_future_; }
 
  protected:
   // Returns once settled, helping if it can. Throws if `limit` passes first.
@@ -61,6 +61,8 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<Future> future_;  // Made on demand: most callers never ask.
   std::atomic<bool> has_future_{false};
   bool future_claimed_ = false;
+  // The thread that settled this is the one to run the callbacks, in its own order.
+  std::optional<std::thread::id> completer_;
 };
 
 // One handle for all that was started between startCoalescing and endCoalescing.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "communicator/waiting.hpp"
+#include "base/waiting.hpp"
 
 namespace pytorch_mpi::network {
 

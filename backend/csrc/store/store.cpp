@@ -6,7 +6,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "communicator/runtime.hpp"
+#include "mpi/runtime.hpp"
 #include "store/network.hpp"
 #include "torch_compat.hpp"
 

@@ -6,7 +6,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "communicator/waiting.hpp"
+#include "base/waiting.hpp"
 
 namespace pytorch_mpi {
 

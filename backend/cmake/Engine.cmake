@@ -1,0 +1,15 @@
+# The part of the backend that knows neither PyTorch nor MPI. The unit tests compile it too.
+set(ENGINE_SOURCES
+  algorithms/broadcast.cpp
+  algorithms/exchange.cpp
+  algorithms/pair.cpp
+  algorithms/reduction.cpp
+  choice/choice.cpp
+  executor/buffers.cpp
+  executor/call_check.cpp
+  executor/executor.cpp
+  executor/mailbox.cpp
+  executor/wait.cpp
+  transports/shared_queues.cpp)
+get_filename_component(ENGINE_DIR "${CMAKE_CURRENT_LIST_DIR}/../csrc" ABSOLUTE)
+list(TRANSFORM ENGINE_SOURCES PREPEND "${ENGINE_DIR}/")

@@ -1,0 +1,73 @@
+// Algorithms say what one rank does in a collective. They touch no data and wait for nothing.
+//
+// Data travels in *pieces* of bounded size. An algorithm describes one *round* of steps at a time,
+// in which each piece of a peer moves on by one stage. The executor takes the steps in order, and
+// between two ranks messages arrive in the order in which they were sent.
+//
+// Two rules hold for every algorithm:
+// - It finishes if each rank may have only kMessagesAhead messages waiting at any one peer.
+// - A rank that receives at all gets a message from every other rank, if only an empty one. So no
+//   rank takes a result from a call that some rank made differently.
+#pragma once
+
+#include "base/call.hpp"
+
+namespace pytorch_mpi::algorithms {
+
+constexpr size_t kMessagesAhead = 3;
+
+// The executor holds one *current piece*, which a step may replace.
+struct Step {
+  enum Kind {
+    kLoad,     // `input` becomes the current piece.
+    kSend,     // Sends the current piece to `peer`.
+    kReceive,  // The next message of `peer` goes to `output`, and becomes the current piece.
+    kReduce,   // Combines `input` and every peer's next message, in rank order. The result becomes
+               // the current piece, and goes to `output` unless that is empty.
+    kCopy,     // From `input` to `output`.
+    kOffer,    // As kSend, and where memory is shared, `peer` keeps the buffer for its kTrade.
+    kTrade,    // As kReduce, or kReceive if the call has no kernel. Then offers `refill`, if any.
+  };
+
+  Kind kind;
+  int peer = 0;
+  Span input{};
+  Span output{};
+  Span refill{};
+};
+
+using Steps = std::vector<Step>;
+
+struct Position {
+  int rank;
+  int size;
+  size_t piece_bytes;
+
+  // Each rank starts with a different peer, so that they do not all address one at once.
+  int after(int distance) const { return (rank + distance) % size; }
+  int before(int distance) const { return (rank + size - distance) % size; }
+  // An empty span has one, which is empty.
+  size_t pieces_in(size_t bytes) const { return std::max<size_t>(1, divide_up(bytes, piece_bytes)); }
+};
+
+// Appends the steps of a round, and returns whether another round follows.
+using Algorithm = bool(const Call& call, Position here, size_t round, Steps& steps);
+
+Algorithm alone;
+Algorithm exchange;
+Algorithm broadcast_by_tree;
+Algorithm broadcast_by_chain;
+Algorithm reduce_in_one_step;
+Algorithm reduce_in_two_steps;
+Algorithm trade_in_pair;
+
+inline void send(Steps& steps, Span piece, int peer) {
+  steps.push_back({Step::kLoad, 0, piece});
+  steps.push_back({Step::kSend, peer});
+}
+
+inline void receive(Steps& steps, Span piece, int peer) {
+  steps.push_back({Step::kReceive, peer, {}, piece});
+}
+
+}  // namespace pytorch_mpi::algorithms

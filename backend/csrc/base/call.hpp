@@ -1,0 +1,73 @@
+// One collective, as the engine sees it.
+#pragma once
+
+#include <cstdint>
+#include <tuple>
+
+#include "base/memory.hpp"
+
+namespace pytorch_mpi {
+
+constexpr size_t kLargestElement = 16;
+
+// The numbers of these two are part of the wire protocol.
+enum class Operation : uint8_t { kNone, kSum, kAverage, kProduct, kMin, kMax, kAnd, kOr, kXor };
+enum class CallKind : uint8_t {
+  kBarrier,
+  kBroadcast,
+  kAllGather,
+  kGather,
+  kScatter,
+  kAllToAll,
+  kAllReduce,
+  kReduce,
+  kReduceScatter,
+  kSparseAllReduce,
+  kDebugComparison,
+};
+
+// What all ranks must agree on, apart from sizes.
+struct Signature {
+  static constexpr uint8_t kNoType = 255;
+  static constexpr int kNoRoot = -1;
+
+  CallKind kind = CallKind::kBarrier;
+  uint8_t type = kNoType;
+  Operation operation = Operation::kNone;
+  int32_t root = kNoRoot;
+
+  bool operator==(const Signature& other) const {
+    return std::tie(kind, type, operation, root) ==
+           std::tie(other.kind, other.type, other.operation, other.root);
+  }
+};
+
+struct Kernel {
+  // Combines two or more sources from first to last. `result` may be one of them.
+  void (*reduce)(std::byte* result, const std::byte* const* sources, int source_count,
+                 size_t elements) = nullptr;
+  size_t element_bytes = 1;
+  // With two sources. It steers the algorithm, so it must not depend on the processor.
+  bool is_memory_bound = true;
+};
+
+// Only this rank's own input and output may overlap, and only by being the very same span.
+struct Call {
+  Signature signature;
+  // Broadcast, all-reduce and reduce have these, and reduce-scatter has the output.
+  Span input{};
+  Span output{};
+  // The others have a span to and from each rank.
+  Spans inputs{};
+  Spans outputs{};
+  Kernel kernel{};
+  DeviceMemory* device = nullptr;  // Where all spans live; null for the host.
+
+  // The sizes that this rank and a peer must agree on.
+  size_t bytes_to(int peer) const { return inputs.empty() ? input.size : inputs[peer].size; }
+  size_t bytes_from(int peer) const {
+    return outputs.empty() ? std::max(input.size, output.size) : outputs[peer].size;
+  }
+};
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,79 @@
+// How a thread waits for something that it can only poll.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <thread>
+
+namespace pytorch_mpi {
+
+using Clock = std::chrono::steady_clock;
+using Duration = std::chrono::milliseconds;
+
+// Zero means "never" to PyTorch. So does a time-out that would overflow the clock's nanoseconds.
+inline Duration bounded(Duration timeout) {
+  constexpr Duration kNever = std::chrono::hours(24 * 365 * 50);
+  return timeout > Duration::zero() ? std::min(timeout, kNever) : kNever;
+}
+
+inline std::string in_seconds(Clock::duration duration) {
+  std::ostringstream text;
+  text << std::chrono::duration<double>(duration).count() << " s";
+  return text.str();
+}
+
+// Counts the time for which this process has run, so that a job that was suspended does not time
+// out as it resumes. Call tick() at least every kLongestNap.
+class Stopwatch {
+ public:
+  static constexpr Duration kLongestNap{50};
+
+  Clock::duration tick() {
+    const auto now = Clock::now();
+    elapsed_ += std::min<Clock::duration>(now - last_tick_.value_or(now), 5 * kLongestNap);
+    last_tick_ = now;
+    return elapsed_;
+  }
+
+ private:
+  std::optional<Clock::time_point> last_tick_;
+  Clock::duration elapsed_{};
+};
+
+// Spins at first for latency, then yields to ranks that share the core, then sleeps.
+class Backoff {
+ public:
+  // Returns true once the wait is long enough to afford checks for lost peers.
+  bool pause() {
+    waited_ = stopwatch_.tick();
+    const Clock::duration idle = waited_ - last_activity_;
+    if (idle >= kYieldFor) {
+      // In proportion, so that oversleeping adds only a small share to any wait.
+      std::this_thread::sleep_for(std::min<Clock::duration>(idle / 16, kLongestSleep));
+    } else if (idle >= kSpinFor) {
+      std::this_thread::yield();
+    }
+    return waited_ >= kYieldFor;
+  }
+
+  Clock::duration waited() const { return waited_; }
+  // Something has moved, though not what is awaited: poll quickly again.
+  void hurry() { last_activity_ = waited_; }
+
+ private:
+  static constexpr std::chrono::microseconds kSpinFor{20};
+  static constexpr std::chrono::microseconds kYieldFor{2000};
+  static constexpr std::chrono::microseconds kLongestSleep{2000};
+
+  Stopwatch stopwatch_;
+  Clock::duration waited_{};
+  Clock::duration last_activity_{};
+};
+
+// Whether the user wants this thread to stop waiting. The extension makes that Ctrl-C.
+inline bool (*is_interrupted)() = [] { return false; };
+
+}  // namespace pytorch_mpi

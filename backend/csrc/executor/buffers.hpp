@@ -1,0 +1,44 @@
+// The engine's own memory, and the copies between it and the caller's spans.
+#pragma once
+
+#include <map>
+
+#include "executor/wait.hpp"
+
+namespace pytorch_mpi {
+
+// The spans of one call or transfer: where they live, and where their pieces go.
+struct Residence {
+  DeviceMemory* device;  // Null for the host.
+  bool stays_on_device;  // Otherwise a device's pieces pass through pinned host memory.
+  Clock::duration timeout;
+};
+
+// A buffer is reused once nothing holds it, so there are only as many as were ever in use at once.
+class Buffers {
+ public:
+  // `meanwhile` keeps messages moving while a device copies.
+  explicit Buffers(std::function<void()> meanwhile) : meanwhile_(std::move(meanwhile)) {}
+
+  Piece take(size_t bytes, const Residence& residence);
+
+  // These have finished with the caller's spans when they return.
+  Piece copy_out(Span from, const Residence& residence);
+  void copy_in(Span to, const Piece& from, const Residence& residence);
+  void copy(Span to, Span from, const Residence& residence);
+
+ private:
+  struct Block {
+    std::shared_ptr<std::byte> memory;
+    size_t capacity = 0;
+  };
+  using Spares = std::vector<Block>;
+
+  void finish_copies(const Residence& residence, const Piece& in_use);
+
+  const std::function<void()> meanwhile_;
+  // By kind of memory. Shared with the buffers, which may outlive this.
+  std::map<int, std::shared_ptr<Spares>> spares_;
+};
+
+}  // namespace pytorch_mpi

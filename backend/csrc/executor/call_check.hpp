@@ -1,0 +1,60 @@
+// Finds ranks whose calls differ, and names both calls.
+//
+// Every message is labelled with its sender's call, and its receiver compares that with its own.
+// Ranks that differ can also wait for each other with no message between them, as when each takes
+// the other for the root. So a rank that is stalled tells all others which call it is in.
+#pragma once
+
+#include "base/call.hpp"
+#include "transports/transport.hpp"
+
+namespace pytorch_mpi {
+
+using TypeNamer = std::string (*)(uint8_t type);
+
+class CallCheck {
+ public:
+  CallCheck(Members& members, TypeNamer name_type) : members_(members), name_type_(name_type) {}
+
+  // `call` must last until the next begin().
+  void begin(const Call& call);
+  Header header_for(int peer, size_t bytes) const;
+  bool is_for_a_later_call(const Header& header) const { return calls_since(header) < 0; }
+
+  // These two tell the other ranks of a difference, and throw.
+  void check(int peer, const Header& header, size_t expected_bytes);
+  void check_notices();
+
+  // Once in a call, however often it is asked to.
+  void announce_stall();
+
+ private:
+  struct Label {
+    Signature signature;
+    Signature previous;  // Of a rank that took this call for one in which it only sends.
+    uint64_t sends;
+    uint64_t expects;
+  };
+  struct Side {
+    int rank;
+    std::string call;
+  };
+
+  int32_t calls_since(const Header& header) const { return number_ - header.call; }
+  const Signature& signature_of(uint32_t number) const { return recent_[number % recent_.size()]; }
+  void compare(int peer, const Header& header);
+  Side own_side(int peer) const;
+  std::string describe(const Signature& signature, const std::string& sizes) const;
+  std::string describe(const Label& label, int peer) const;
+  [[noreturn]] void report(Side own, Side other);
+
+  Members& members_;
+  const TypeNamer name_type_;
+  const Call* call_ = nullptr;
+  uint32_t number_ = 0;
+  bool has_announced_ = false;
+  std::array<Signature, 256> recent_{};
+  std::vector<Notice> early_notices_;  // About calls that this rank has not made yet.
+};
+
+}  // namespace pytorch_mpi

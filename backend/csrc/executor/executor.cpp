@@ -1,0 +1,208 @@
+#include "executor/executor.hpp"
+
+#include "executor/refill.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+// Longer than ranks usually keep each other waiting.
+constexpr Duration kStalledAfter{200};
+
+}  // namespace
+
+Executor::Executor(Members& members, Transport& transport, TypeNamer name_type)
+    : members_(members),
+      transport_(transport),
+      buffers_([this] { progress(); }),
+      check_(members, name_type),
+      sources_(members.size()) {}
+
+void Executor::start(const Call& call, Choice choice, Clock::duration timeout) {
+  Wait(members_, timeout, &aborted_).check_for_cancellation();
+  call_ = &call;
+  choice_ = choice;
+  // Kernels run on the host, so what is reduced is staged even where MPI could read the device.
+  residence_ = {call.device, call.device && call.device->is_direct() && !call.kernel.reduce,
+                timeout};
+  round_ = 0;
+  has_more_rounds_ = true;
+  current_ = {};
+  check_.begin(call);
+}
+
+void Executor::finish() {
+  Wait wait(members_, residence_.timeout, &aborted_);
+  for (;;) {
+    if (step()) {
+      while (step()) {
+      }
+      wait.restart();
+    }
+    if (is_finished()) return;
+    const bool moved = progress();
+    if (!wait.pause(moved)) continue;
+    check_.check_notices();
+    if (wait.waited() >= kStalledAfter) check_.announce_stall();
+    wait.check_for(late_peers());
+  }
+}
+
+bool Executor::step() {
+  while (next_step_ == steps_.size()) {
+    if (!has_more_rounds_) return false;
+    steps_.clear();
+    next_step_ = 0;
+    const algorithms::Position here{members_.rank(), members_.size(), choice_.piece_bytes};
+    has_more_rounds_ = choice_.algorithm(*call_, here, round_++, steps_);
+  }
+  if (!take(steps_[next_step_])) return false;
+  ++next_step_;
+  return true;
+}
+
+// What was sent must have left, since the caller may now go away for a long time.
+bool Executor::is_finished() const {
+  if (has_more_rounds_ || next_step_ < steps_.size()) return false;
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    if (!transport_.is_flushed(peer)) return false;
+  }
+  return true;
+}
+
+void Executor::wait_for_device(const std::function<bool()>& has_caught_up,
+                               Clock::duration timeout) {
+  for (Wait wait(members_, timeout, &aborted_); !has_caught_up();) {
+    if (!wait.pause(false)) continue;
+    wait.check_for_cancellation();
+    if (wait.has_timed_out()) throw device_timed_out(timeout, "finish its earlier work");
+  }
+}
+
+std::optional<Piece> Executor::room_for(int, const Header& header) {
+  if (check_.is_for_a_later_call(header)) return std::nullopt;
+  return buffers_.take(header.bytes, residence_);
+}
+
+bool Executor::take(const Step& step) {
+  switch (step.kind) {
+    case Step::kLoad:
+      // The same piece for several peers is copied once.
+      if (!(current_.buffer && loaded_ == step.input)) current_ = {step.input};
+      loaded_ = step.input;
+      return true;
+    case Step::kCopy:
+      buffers_.copy(step.output, step.input, residence_);
+      return true;
+    case Step::kSend:
+    case Step::kOffer:
+      return send(step.peer, step.kind == Step::kOffer);
+    case Step::kReceive:
+      return receive(step);
+    case Step::kReduce:
+      return reduce(step);
+    case Step::kTrade:
+      return trade(step);
+  }
+  return false;
+}
+
+bool Executor::send(int peer, bool offer) {
+  if (!transport_.has_room(peer)) return false;
+  const size_t bytes = current_.bytes.size;
+  if (bytes && !current_.buffer && (call_->device || transport_.needs_buffer(bytes))) {
+    current_ = buffers_.copy_out(current_.bytes, residence_);
+  }
+  const Header header = check_.header_for(peer, bytes);
+  offer ? transport_.offer(peer, header, current_) : transport_.send(peer, header, current_);
+  return true;
+}
+
+const Message* Executor::next_message(int peer, size_t bytes) {
+  const Message* message = transport_.peek(peer);
+  if (message) check_.check(peer, message->header, bytes);
+  return message;
+}
+
+bool Executor::receive(const Step& step) {
+  const Message* message = next_message(step.peer, step.output.size);
+  if (!message) return false;
+  buffers_.copy_in(step.output, message->payload, residence_);
+  current_ = message->payload.buffer ? message->payload : Piece{step.output};
+  loaded_ = step.output;
+  transport_.release(step.peer);
+  return true;
+}
+
+bool Executor::reduce(const Step& step) {
+  const int rank = members_.rank(), size = members_.size();
+  const size_t bytes = step.input.size;
+  for (; peers_collected_ < size; ++peers_collected_) {
+    if (peers_collected_ == rank) continue;
+    const Message* message = next_message(peers_collected_, bytes);
+    if (!message) return false;
+    sources_[peers_collected_] = message->payload.bytes.data;
+  }
+  peers_collected_ = 0;
+
+  current_ = {step.output};
+  if (bytes) {
+    const Piece own = call_->device ? buffers_.copy_out(step.input, residence_) : Piece{step.input};
+    sources_[rank] = own.bytes.data;
+    if (call_->device) {
+      current_ = own;
+    } else if (step.output.size == 0) {
+      current_ = buffers_.take(bytes, residence_);
+    }
+    const Kernel& kernel = call_->kernel;
+    kernel.reduce(current_.bytes.data, sources_.data(), size, bytes / kernel.element_bytes);
+  }
+  loaded_ = step.output;
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank) transport_.release(peer);
+  }
+  if (call_->device) buffers_.copy_in(step.output, current_, residence_);
+  return true;
+}
+
+bool Executor::trade(const Step& step) {
+  if (step.refill.size && !transport_.has_room(step.peer)) return false;
+  const Message* message = next_message(step.peer, step.input.size);
+  if (!message) return false;
+  if (message->is_traded && !call_->device) {
+    std::byte* buffer = message->payload.bytes.data;
+    consume_and_refill(call_->kernel, members_.rank(), step, buffer);
+    transport_.release(step.peer);
+    current_ = {{buffer, step.refill.size}};
+  } else {
+    call_->kernel.reduce ? reduce(step) : receive(step);
+    current_ = {step.refill};
+  }
+  loaded_ = step.refill;
+  return step.refill.size == 0 || send(step.peer, true);
+}
+
+// Also those of the round's later steps, so that a time-out names all that are missing.
+std::vector<int> Executor::late_peers() {
+  std::vector<int> late;
+  const auto expect_from = [&](int peer) {
+    if (peer != members_.rank() && !transport_.peek(peer)) late.push_back(peer);
+  };
+  if (next_step_ == steps_.size()) {
+    for (int peer = 0; peer < members_.size(); ++peer) {
+      if (!transport_.is_flushed(peer)) late.push_back(peer);
+    }
+    return late;
+  }
+  const Step& blocked = steps_[next_step_];
+  if (blocked.kind == Step::kReduce) {
+    for (int peer = 0; peer < members_.size(); ++peer) expect_from(peer);
+  } else if (blocked.kind != Step::kReceive) {
+    late.push_back(blocked.peer);
+  }
+  for (size_t i = next_step_; i < steps_.size() && steps_[i].kind == Step::kReceive; ++i) {
+    expect_from(steps_[i].peer);
+  }
+  return late;
+}
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,61 @@
+// Takes the steps of a group's collectives, one call at a time.
+//
+// It copies between the caller's spans and the transport itself, so once it has returned or thrown,
+// nothing uses those spans. After it has thrown, the ranks are out of step: make no further call.
+#pragma once
+
+#include "choice/choice.hpp"
+#include "executor/buffers.hpp"
+#include "executor/call_check.hpp"
+
+namespace pytorch_mpi {
+
+class Executor final : private Landing {
+ public:
+  Executor(Members& members, Transport& transport, TypeNamer name_type);
+
+  // A call is start(), and then finish(), which waits. `call` must last until then.
+  void start(const Call& call, Choice choice, Clock::duration timeout);
+  void finish();
+  // Takes one step if that needs no waiting for a peer, and returns whether it did.
+  bool step();
+  bool is_finished() const;
+  bool progress() { return transport_.progress(*this); }
+
+  // Polled, since waiting inside the device's driver would spin and could not time out.
+  void wait_for_device(const std::function<bool()>& has_caught_up, Clock::duration timeout);
+  // From any thread. Makes every call, now or later, throw.
+  void abort() { aborted_ = true; }
+
+ private:
+  using Step = algorithms::Step;
+
+  std::optional<Piece> room_for(int peer, const Header& header) override;
+  bool take(const Step& step);
+  bool send(int peer, bool offer);
+  bool receive(const Step& step);
+  bool reduce(const Step& step);
+  bool trade(const Step& step);
+  const Message* next_message(int peer, size_t bytes);
+  std::vector<int> late_peers();
+
+  Members& members_;
+  Transport& transport_;
+  Buffers buffers_;
+  CallCheck check_;
+  std::atomic<bool> aborted_{false};
+
+  const Call* call_ = nullptr;
+  Choice choice_{};
+  Residence residence_{};
+  size_t round_ = 0;
+  bool has_more_rounds_ = false;
+  algorithms::Steps steps_;
+  size_t next_step_ = 0;
+  Piece current_;
+  Span loaded_;              // The span whose bytes the current piece has.
+  int peers_collected_ = 0;  // By the kReduce under way.
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace pytorch_mpi

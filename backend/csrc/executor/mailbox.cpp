@@ -1,0 +1,304 @@
+#include "executor/mailbox.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+constexpr size_t kLargestWhole = 16 << 10;
+
+std::string too_long(size_t bytes) {
+  return "the message has " + std::to_string(bytes) +
+         " bytes, more than the receiving tensor. Give both the same size and type.";
+}
+
+template <typename Map>
+typename Map::mapped_type find(const Map& map, uint32_t id) {
+  const auto found = map.find(id);
+  return found == map.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+Mailbox::Mailbox(Members& members, Transport& transport, size_t piece_bytes)
+    : members_(members),
+      transport_(transport),
+      buffers_([this] { transport_.progress(*this); }),
+      piece_bytes_(piece_bytes),
+      links_(members.size()) {}
+
+void Mailbox::post(Pointer transfer) {
+  transfer->order_ = next_order_++;
+  under_way_.emplace(transfer->order_, transfer);
+  if (residence_of(*transfer).stays_on_device) direct_device_ = transfer->device();
+  if (!transfer->is_send) return match_receive(std::move(transfer));
+  transfer->id_ = transfer->order_;
+  transfer->message_bytes_ = transfer->bytes;
+  links_[transfer->peer].unannounced.push_back(std::move(transfer));
+}
+
+bool Mailbox::poll() {
+  const uint64_t events_before = events_;
+  direct_device_ ? direct_device_->with_device([&] { move_everything(); }) : move_everything();
+  if (direct_device_ && is_idle()) direct_device_.reset();
+  return events_ != events_before;
+}
+
+void Mailbox::move_everything() {
+  events_ += transport_.progress(*this);
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    for (const Message* message; (message = transport_.peek(peer)); ++events_) {
+      handle(peer, *message);
+      transport_.release(peer);
+    }
+  }
+  for (; !matches_.empty() && matches_.front().receive->is_ready(); ++events_) {
+    Match match = std::move(matches_.front());
+    matches_.pop_front();
+    serve(std::move(match));
+  }
+  for (int peer = 0; peer < members_.size(); ++peer) send_next(peer);
+}
+
+bool Mailbox::is_idle() const {
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    if (!links_[peer].replies.empty() || !transport_.is_flushed(peer)) return false;
+  }
+  return under_way_.empty();
+}
+
+Residence Mailbox::residence_of(Transfer& transfer) const {
+  DeviceMemory* device = transfer.device().get();
+  return {device, device && device->is_direct(), transfer.timeout};
+}
+
+std::optional<Piece> Mailbox::room_for(int peer, const Header& header) {
+  const bool is_piece = header.label_as<Label>().kind == Kind::kPiece;
+  const Pointer receive = is_piece ? find(links_[peer].receiving, header.call) : nullptr;
+  return buffers_.take(header.bytes, receive ? residence_of(*receive) : Residence{});
+}
+
+Span Mailbox::next_piece_of(Transfer& transfer) {
+  if (!transfer.data_) transfer.data_ = transfer.open().slice(0, transfer.message_bytes_);
+  return transfer.data_->slice(transfer.bytes_moved, piece_bytes_);
+}
+
+// Transfers that were withdrawn stay in the two queues until their turn.
+void Mailbox::send_next(int peer) {
+  Link& link = links_[peer];
+  for (; !link.replies.empty() && transport_.has_room(peer); ++events_) {
+    transport_.send(peer, link.replies.front(), {});
+    link.replies.pop_front();
+  }
+  for (; !link.unannounced.empty() && link.replies.empty(); link.unannounced.pop_front()) {
+    const Pointer& send = link.unannounced.front();
+    if (send->state_ == State::kEnded) continue;
+    if (!transport_.has_room(peer) || !send->is_ready()) break;
+    announce(send);
+  }
+  // A few at a time, so that one long tensor does not keep the other transfers waiting.
+  for (int pieces = 0; pieces < 4 && !link.accepted.empty() && transport_.has_room(peer); ++pieces) {
+    const Pointer& send = link.accepted.front();
+    if (send->state_ != State::kEnded) send_piece(send);
+    if (send->state_ == State::kEnded) link.accepted.pop_front();
+  }
+}
+
+void Mailbox::announce(const Pointer& send) {
+  ++events_;
+  if (send->bytes > std::min(kLargestWhole, piece_bytes_)) {
+    const Label label{Kind::kOffer, send->tag, send->bytes};
+    transport_.send(send->peer, Header::with(send->id_, 0, label), {});
+    links_[send->peer].offered.emplace(send->id_, send);
+    send->state_ = State::kOffered;
+    return;
+  }
+  const Residence on_host{send->device().get(), false, send->timeout};
+  const Piece piece = send->bytes ? buffers_.copy_out(next_piece_of(*send), on_host) : Piece{};
+  const Label label{Kind::kWhole, send->tag, send->bytes};
+  transport_.send(send->peer, Header::with(send->id_, send->bytes, label), piece);
+  end(send);
+}
+
+void Mailbox::send_piece(const Pointer& send) {
+  ++events_;
+  const Piece piece = buffers_.copy_out(next_piece_of(*send), residence_of(*send));
+  const Label label{Kind::kPiece, send->tag, send->bytes};
+  transport_.send(send->peer, Header::with(send->id_, piece.bytes.size, label), piece);
+  if ((send->bytes_moved += piece.bytes.size) < send->bytes) return;
+  links_[send->peer].offered.erase(send->id_);
+  end(send);
+}
+
+// A message about a transfer that this rank has withdrawn is dropped.
+void Mailbox::handle(int peer, const Message& message) {
+  const Label label = message.header.label_as<Label>();
+  const uint32_t id = message.header.call;
+  if (label.kind == Kind::kWhole || label.kind == Kind::kOffer) {
+    const Span content = message.payload.bytes;
+    return match_announcement(
+        {peer, id, next_order_++, label, {content.data, content.data + content.size}});
+  }
+  if (label.kind == Kind::kPiece) return receive_piece(peer, message);
+  if (label.kind == Kind::kSenderLeft) return forget_offer(peer, id);
+
+  Link& link = links_[peer];
+  const Pointer send = find(link.offered, id);
+  if (!send) return;
+  if (label.kind == Kind::kAccept) {
+    send->state_ = State::kMoving;
+    link.accepted.push_back(send);
+    return;
+  }
+  link.offered.erase(id);
+  end(send, label.kind == Kind::kTooLong ? too_long(send->bytes) : "the receiver gave up.");
+}
+
+void Mailbox::receive_piece(int peer, const Message& message) {
+  const Pointer receive = find(links_[peer].receiving, message.header.call);
+  if (!receive) return;
+  const Span piece = next_piece_of(*receive);
+  if (piece.size != message.header.bytes) throw CommunicationError("a piece has the wrong size.");
+  buffers_.copy_in(piece, message.payload, residence_of(*receive));
+  if ((receive->bytes_moved += piece.size) < receive->message_bytes_) return;
+  links_[peer].receiving.erase(receive->id_);
+  receive->close();
+  end(receive);
+}
+
+// A receive that has got nothing yet goes back to waiting, so a send that is tried again arrives
+// exactly once.
+void Mailbox::forget_offer(int peer, uint32_t id) {
+  Link& link = links_[peer];
+  if (const auto offer = link.unmatched_offers.extract(id)) {
+    return unmatched_announcements_.remove(offer.mapped().first, peer, offer.mapped().second);
+  }
+  Pointer receive = find(link.receiving, id);
+  link.receiving.erase(id);
+  const auto match = std::find_if(matches_.begin(), matches_.end(), [&](const Match& other) {
+    return other.announcement.peer == peer && other.announcement.id == id;
+  });
+  if (match != matches_.end()) {
+    receive = std::move(match->receive);
+    matches_.erase(match);
+  }
+  if (!receive) return;
+  if (receive->bytes_moved) return end(receive, "the sender gave up part of the way through.");
+  match_receive(std::move(receive));
+}
+
+void Mailbox::match_announcement(Announcement announcement) {
+  const auto [peer, tag, order] =
+      std::tuple(announcement.peer, announcement.label.tag, announcement.order);
+  if (auto receive = unmatched_receives_.take(tag, peer)) {
+    (*receive)->state_ = State::kMatched;
+    matches_.push_back({std::move(*receive), std::move(announcement)});
+    return;
+  }
+  if (announcement.label.kind == Kind::kOffer) {
+    links_[peer].unmatched_offers.emplace(announcement.id, std::pair(tag, order));
+  }
+  unmatched_announcements_.add(tag, peer, order, std::move(announcement));
+}
+
+void Mailbox::match_receive(Pointer receive) {
+  Transfer& transfer = *receive;
+  transfer.peer = transfer.asked_peer;
+  auto announcement = unmatched_announcements_.take(transfer.tag, transfer.asked_peer);
+  transfer.state_ = announcement ? State::kMatched : State::kUnmatched;
+  if (!announcement) {
+    unmatched_receives_.add(transfer.tag, transfer.asked_peer, transfer.order_, std::move(receive));
+    return;
+  }
+  links_[announcement->peer].unmatched_offers.erase(announcement->id);
+  matches_.push_back({std::move(receive), std::move(*announcement)});
+}
+
+void Mailbox::serve(Match match) {
+  auto& [receive, announcement] = match;
+  const bool is_offer = announcement.label.kind == Kind::kOffer;
+  receive->peer = announcement.peer;
+  receive->id_ = announcement.id;
+  receive->message_bytes_ = announcement.label.bytes;
+  if (receive->message_bytes_ > receive->bytes) {
+    if (is_offer) reply(announcement.peer, Kind::kTooLong, announcement.id);
+    return end(receive, too_long(receive->message_bytes_));
+  }
+  if (is_offer) {
+    receive->state_ = State::kMoving;
+    links_[announcement.peer].receiving.emplace(announcement.id, receive);
+    return reply(announcement.peer, Kind::kAccept, announcement.id);
+  }
+  const Span content{announcement.content.data(), announcement.content.size()};
+  if (content.size) {
+    buffers_.copy_in(next_piece_of(*receive), {content}, residence_of(*receive));
+    receive->close();
+  }
+  end(receive);
+}
+
+void Mailbox::reply(int peer, Kind kind, uint32_t id) {
+  links_[peer].replies.push_back(Header::with(id, 0, Label{kind, 0, 0}));
+}
+
+void Mailbox::check(const Pointer& transfer, Wait& wait) {
+  const State state = transfer->state_;
+  if (state == State::kEnded) return;
+  try {
+    wait.check_for_cancellation();
+    if (wait.has_timed_out()) {
+      throw CommunicationError(wait.timed_out() +
+                               ". Check that the peer makes the matching call, or raise timeout=.");
+    }
+    // Once matched, it finishes even if the peer's program has ended.
+    const bool is_matched = state == State::kMatched || state == State::kMoving;
+    if (!is_matched && has_peer_exited(transfer->peer) && wait.is_grace_over()) {
+      throw CommunicationError("the peer exited without making the matching call.");
+    }
+  } catch (const CommunicationError& error) {
+    withdraw(transfer);
+    end(transfer, error.what());
+    if (transfer->peer != kAnySource) send_next(transfer->peer);
+  }
+}
+
+void Mailbox::withdraw(const Pointer& transfer) {
+  const int peer = transfer->peer;
+  if (transfer->is_send) {
+    if (links_[peer].offered.erase(transfer->id_)) reply(peer, Kind::kSenderLeft, transfer->id_);
+  } else if (transfer->state_ == State::kUnmatched) {
+    unmatched_receives_.remove(transfer->tag, transfer->asked_peer, transfer->order_);
+  } else if (transfer->state_ == State::kMoving) {
+    links_[peer].receiving.erase(transfer->id_);
+    reply(peer, Kind::kReceiverLeft, transfer->id_);
+  } else {
+    const auto match = std::find_if(matches_.begin(), matches_.end(),
+                                    [&](const Match& other) { return other.receive == transfer; });
+    Announcement announcement = std::move(match->announcement);
+    matches_.erase(match);
+    match_announcement(std::move(announcement));
+  }
+}
+
+void Mailbox::end(const Pointer& transfer, const std::string& error) {
+  if (!error.empty()) transfer->error = std::make_exception_ptr(CommunicationError(error));
+  transfer->state_ = State::kEnded;
+  ended_.push_back(transfer);
+  under_way_.erase(transfer->order_);
+}
+
+void Mailbox::fail_all(const std::exception_ptr& error) {
+  while (!under_way_.empty()) {
+    const Pointer transfer = under_way_.begin()->second;
+    transfer->error = error;
+    end(transfer);
+  }
+}
+
+bool Mailbox::has_peer_exited(int peer) {
+  if (peer != kAnySource) return members_.has_exited(peer);
+  for (int other = 0; other < members_.size(); ++other) {
+    if (other != members_.rank() && !members_.has_exited(other)) return false;
+  }
+  return members_.size() > 1;
+}
+
+}  // namespace pytorch_mpi

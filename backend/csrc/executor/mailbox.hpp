@@ -1,0 +1,132 @@
+// Executes sends and receives, which unlike collectives are many at a time and match by tag.
+//
+// A small tensor travels *whole*. A larger one is *offered*, and follows in pieces once the
+// receiver has *accepted* it. As with collectives, the transport sees only copies. So a transfer
+// that has ended, however it did, has no more use for its tensor.
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <utility>
+
+#include "executor/buffers.hpp"
+#include "executor/matching.hpp"
+
+namespace pytorch_mpi {
+
+// One send or receive. The layer above supplies its memory.
+class Transfer {
+ public:
+  Transfer(bool is_send, int peer, int tag, size_t bytes, Clock::duration timeout)
+      : is_send(is_send), asked_peer(peer), peer(peer), tag(tag), bytes(bytes), timeout(timeout) {}
+  virtual ~Transfer() = default;
+
+  virtual bool is_ready() = 0;  // Whether the memory may be used yet.
+  virtual Span open() = 0;
+  virtual void close() = 0;
+  virtual std::shared_ptr<DeviceMemory> device() = 0;
+
+  const bool is_send;
+  const int asked_peer;
+  std::atomic<int> peer;  // The sender replaces kAnySource.
+  const int tag;
+  const size_t bytes;
+  const Clock::duration timeout;
+  std::atomic<size_t> bytes_moved{0};
+  std::exception_ptr error;
+
+ private:
+  friend class Mailbox;
+  enum class State { kUnannounced, kOffered, kUnmatched, kMatched, kMoving, kEnded };
+
+  State state_ = State::kUnannounced;
+  uint64_t order_ = 0;
+  uint32_t id_ = 0;  // The sender's number for it.
+  size_t message_bytes_ = 0;
+  std::optional<Span> data_;
+};
+
+using Transfers = std::vector<std::shared_ptr<Transfer>>;
+
+// Not thread-safe. Nothing waits for a peer: poll() moves whatever can move.
+class Mailbox final : private Landing {
+ public:
+  Mailbox(Members& members, Transport& transport, size_t piece_bytes);
+
+  void post(std::shared_ptr<Transfer> transfer);
+  // Returns whether anything happened.
+  bool poll();
+  // For whoever waits for `transfer`, when wait.pause() says that checks are due. If waiting on is
+  // in vain, it ends the transfer with an error and takes back what the peer has not used.
+  void check(const std::shared_ptr<Transfer>& transfer, Wait& wait);
+  // Ends every transfer with `error`. Make no further call but take_ended().
+  void fail_all(const std::exception_ptr& error);
+
+  Transfers take_ended() { return std::exchange(ended_, {}); }
+  bool is_idle() const;
+
+ private:
+  using Pointer = std::shared_ptr<Transfer>;
+  using State = Transfer::State;
+  // The numbers are part of the wire protocol.
+  enum class Kind : int32_t { kWhole, kOffer, kAccept, kPiece, kTooLong, kSenderLeft, kReceiverLeft };
+  struct Label {
+    Kind kind;
+    int32_t tag;
+    uint64_t bytes;
+  };
+  // A whole message or an offer.
+  struct Announcement {
+    int peer;
+    uint32_t id;
+    uint64_t order;
+    Label label;
+    std::vector<std::byte> content;
+  };
+  struct Match {
+    Pointer receive;
+    Announcement announcement;
+  };
+  struct Link {
+    std::deque<Header> replies;
+    std::deque<Pointer> unannounced;  // In the order of the calls, in which they must match.
+    std::deque<Pointer> accepted;     // Only the first is moving.
+    std::map<uint32_t, Pointer> offered;  // Also the accepted ones.
+    std::map<uint32_t, Pointer> receiving;
+    std::map<uint32_t, std::pair<int, uint64_t>> unmatched_offers;  // Their tags and orders.
+  };
+
+  std::optional<Piece> room_for(int peer, const Header& header) override;
+  Residence residence_of(Transfer& transfer) const;
+  Span next_piece_of(Transfer& transfer);
+  void move_everything();
+  void send_next(int peer);
+  void announce(const Pointer& send);
+  void send_piece(const Pointer& send);
+  void handle(int peer, const Message& message);
+  void receive_piece(int peer, const Message& message);
+  void forget_offer(int peer, uint32_t id);
+  void match_announcement(Announcement announcement);
+  void match_receive(Pointer receive);
+  void serve(Match match);
+  void reply(int peer, Kind kind, uint32_t id);
+  void withdraw(const Pointer& transfer);
+  void end(const Pointer& transfer, const std::string& error = "");
+  bool has_peer_exited(int peer);
+
+  Members& members_;
+  Transport& transport_;
+  Buffers buffers_;
+  const size_t piece_bytes_;
+  uint64_t next_order_ = 0;
+  uint64_t events_ = 0;
+  std::map<uint64_t, Pointer> under_way_;  // By order.
+  std::vector<Link> links_;
+  Unmatched<Pointer> unmatched_receives_;
+  Unmatched<Announcement> unmatched_announcements_;
+  std::deque<Match> matches_;  // They wait for their devices.
+  Transfers ended_;
+  std::shared_ptr<DeviceMemory> direct_device_;
+};
+
+}  // namespace pytorch_mpi

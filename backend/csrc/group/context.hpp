@@ -1,0 +1,31 @@
+// A collective's way into the engine.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "executor/executor.hpp"
+
+namespace pytorch_mpi {
+
+struct Context {
+  const Members& members;
+  const Topology& topology;
+  Executor& executor;
+  DeviceMemory* device;
+  Duration timeout;
+
+  int rank() const { return members.rank(); }
+  int size() const { return members.size(); }
+
+  void run(Call call) const;
+  // Every rank's text, of any length.
+  std::vector<std::string> all_gather_text(CallKind kind, std::string text) const;
+};
+
+// PyTorch's numbers for types are stable, since saved files hold them.
+inline uint8_t type_code(const at::Tensor& tensor) {
+  return static_cast<uint8_t>(tensor.scalar_type());
+}
+std::string name_type(uint8_t code);
+
+}  // namespace pytorch_mpi

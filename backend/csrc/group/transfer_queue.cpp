@@ -1,0 +1,185 @@
+#include "group/transfer_queue.hpp"
+
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+
+#include <thread>
+
+namespace pytorch_mpi {
+
+class TransferQueue::Handle final : public Work {
+ public:
+  Handle(std::shared_ptr<TransferQueue> queue, OperationKind kind, const at::Tensor& tensor,
+         std::shared_ptr<Transfer> transfer)
+      : Work(queue->connection_->members.rank(), kind, {tensor}, {tensor}),
+        transfer(std::move(transfer)),
+        queue_(std::move(queue)) {}
+
+  using Work::throw_unfinished;
+
+  int sourceRank() const override {
+    TORCH_CHECK(!transfer->is_send && transfer->peer != kAnySource,
+                "Only a receive that has finished knows its source. Call wait() first.");
+    return transfer->peer;
+  }
+  std::exception_ptr explain(std::exception_ptr cause) const {
+    return backend_error(c10::str(transfer->is_send ? "send to " : "recv from ",
+                                  queue_->name_peer(transfer->peer), " with tag ", transfer->tag),
+                         std::move(cause));
+  }
+
+  const std::shared_ptr<Transfer> transfer;
+
+ private:
+  void await(std::optional<Duration> limit) override { queue_->drive(*this, limit); }
+
+  const std::shared_ptr<TransferQueue> queue_;
+};
+
+class TransferQueue::TensorTransfer final : public Transfer {
+ public:
+  TensorTransfer(at::Tensor tensor, bool is_send, int peer, int tag, Duration timeout, bool direct)
+      : Transfer(is_send, peer, tag, tensor.nbytes(), bounded(timeout)),
+        tensor_(std::move(tensor)),
+        staging_(tensor_.device(), direct) {}
+
+  bool is_ready() override { return staging_.is_ready(); }
+  // A shorter message leaves the rest of the tensor as it was.
+  Span open() override { return is_send ? staging_.read(tensor_) : staging_.update(tensor_); }
+  void close() override { staging_.finish(); }
+  std::shared_ptr<DeviceMemory> device() override { return staging_.device(); }
+
+  // The mailbox may hold this a while longer, and dropping a tensor under its lock could deadlock
+  // with the GIL.
+  void drop_tensor() { tensor_.reset(); }
+
+  // Held until the transfer ends, so that a handle that the program drops loses nothing.
+  c10::intrusive_ptr<Work> handle;
+
+ private:
+  at::Tensor tensor_;
+  Staging staging_;
+};
+
+TransferQueue::TransferQueue(std::shared_ptr<Connection> connection, Settings settings)
+    : connection_(std::move(connection)),
+      settings_(settings),
+      mailbox_(connection_->members, *connection_->for_transfers, settings.chunk_bytes) {}
+
+c10::intrusive_ptr<Work> TransferQueue::post(OperationKind kind, const at::Tensor& tensor, int peer,
+                                             int tag, Duration timeout) {
+  const auto pass = runtime::require_mpi();
+  const auto transfer = std::make_shared<TensorTransfer>(
+      tensor, kind.type == c10d::OpType::SEND, peer, tag, timeout, settings_.direct_device_path);
+  const auto handle = c10::make_intrusive<Handle>(shared_from_this(), kind, tensor, transfer);
+  {
+    const std::lock_guard lock(mutex_);
+    if (failure_) std::rethrow_exception(handle->explain(failure_));
+    if (!std::exchange(has_thread_, true)) {
+      std::thread([self = shared_from_this()] { self->progress_in_background(); }).detach();
+    }
+    transfer->handle = handle;
+    mailbox_.post(transfer);
+  }
+  poll();
+  wake_thread_if_needed();
+  return handle;
+}
+
+void TransferQueue::close() {
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  wake_thread_.notify_one();
+}
+
+// Then publishes what has ended. All are settled before any callback runs, since a callback may
+// wait for another of them.
+template <typename Action>
+void TransferQueue::with_mailbox(Action action) {
+  Transfers ended;
+  if (const auto pass = runtime::mpi_gate().enter()) {
+    const std::lock_guard lock(mutex_);
+    if (failure_) return;
+    try {
+      if (aborted_) throw CommunicationError("the group was aborted.");
+      action();
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      mailbox_.fail_all(failure_);
+    }
+    ended = mailbox_.take_ended();
+  }
+  std::vector<c10::intrusive_ptr<Work>> handles;
+  for (const auto& each : ended) {
+    auto& transfer = static_cast<TensorTransfer&>(*each);
+    auto handle = std::move(transfer.handle);
+    transfer.drop_tensor();  // The handle has it too.
+    handle->settle(transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error) : nullptr);
+    handles.push_back(std::move(handle));
+  }
+  ended.clear();
+  for (auto& handle : handles) {
+    handle->run_callbacks();
+    Work::retire(std::move(handle));
+  }
+}
+
+bool TransferQueue::poll() {
+  bool moved = false;
+  with_mailbox([&] { moved = mailbox_.poll(); });
+  return moved;
+}
+
+void TransferQueue::drive(Handle& handle, std::optional<Duration> limit) {
+  ++waiters_;
+  const auto done_waiting = c10::make_scope_exit([&] {
+    --waiters_;
+    wake_thread_if_needed();
+  });
+  const Transfer& transfer = *handle.transfer;
+  // A limit takes the place of the group's time-out.
+  Wait wait(connection_->members, limit ? bounded(Duration::zero()) : transfer.timeout);
+  Stopwatch stopwatch;
+  for (size_t bytes_moved = transfer.bytes_moved;;) {
+    const bool anything_moved = poll();
+    if (handle.isCompleted()) return;
+    if (limit && stopwatch.tick() >= *limit) handle.throw_unfinished(*limit);
+    // Other transfers count for the pace of polling, but not against this one's time-out.
+    if (bytes_moved != transfer.bytes_moved) {
+      bytes_moved = transfer.bytes_moved;
+      wait.restart();
+    }
+    if (!wait.pause(anything_moved)) continue;
+    runtime::require_mpi();
+    with_mailbox([&] { mailbox_.check(handle.transfer, wait); });
+  }
+}
+
+void TransferQueue::wake_thread_if_needed() {
+  const std::lock_guard lock(mutex_);
+  if (!mailbox_.is_idle()) wake_thread_.notify_one();
+}
+
+std::string TransferQueue::name_peer(int peer) const {
+  return peer == kAnySource ? "any rank" : name_ranks({connection_->members.world_rank(peer)});
+}
+
+void TransferQueue::progress_in_background() {
+  pthread_setname_np(pthread_self(), "mpi transfers");
+  for (Backoff backoff; !runtime::mpi_gate().is_closed();) {
+    if (std::unique_lock lock(mutex_); failure_ || mailbox_.is_idle()) {
+      if (closed_) return;
+      wake_thread_.wait(lock);
+      backoff = {};
+    } else if (waiters_ > 0) {
+      wake_thread_.wait_for(lock, Stopwatch::kLongestNap);
+      backoff = {};
+    } else {
+      lock.unlock();
+      if (poll()) backoff.hurry();
+      backoff.pause();
+    }
+  }
+}
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,49 @@
+// Keeps a group's sends and receives moving, outside the queue of collectives.
+#pragma once
+
+#include <condition_variable>
+
+#include "executor/mailbox.hpp"
+#include "group/work.hpp"
+#include "mpi/connection.hpp"
+
+namespace pytorch_mpi {
+
+// A thread that waits for a transfer polls the mailbox. While none does, a progress thread does.
+class TransferQueue : public std::enable_shared_from_this<TransferQueue> {
+ public:
+  TransferQueue(std::shared_ptr<Connection> connection, Settings settings);
+
+  // `timeout` counts from wait(), so a receive may stay posted for as long as the program likes.
+  c10::intrusive_ptr<Work> post(OperationKind kind, const at::Tensor& tensor, int peer, int tag,
+                                Duration timeout);
+  void abort() { aborted_ = true; }
+  // Lets the progress thread end once nothing is under way.
+  void close();
+
+ private:
+  class TensorTransfer;
+  class Handle;
+
+  template <typename Action>
+  void with_mailbox(Action action);
+  bool poll();
+  void drive(Handle& handle, std::optional<Duration> limit);
+  void wake_thread_if_needed();
+  std::string name_peer(int peer) const;
+  void progress_in_background();
+
+  const std::shared_ptr<Connection> connection_;
+  const Settings settings_;
+  std::atomic<int> waiters_{0};
+  std::atomic<bool> aborted_{false};
+
+  std::mutex mutex_;
+  std::condition_variable wake_thread_;
+  Mailbox mailbox_;
+  std::exception_ptr failure_;
+  bool has_thread_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,68 @@
+#include "mpi/connection.hpp"
+
+#include <cstdlib>
+
+#include "mpi/meeting.hpp"
+#include "mpi/transport.hpp"
+#include "transports/shared_memory.hpp"
+#include "transports/shared_queues.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+struct Greeting {
+  int32_t machine;
+  int32_t address;
+  SharedMemory::Address memory;  // Rank 0's.
+};
+
+// Unlike the other variables it may differ between ranks, since each can decline for itself.
+bool is_shared_memory_switched_off() {
+  const char* value = std::getenv("PYTORCH_MPI_SHARED_MEMORY");
+  return value && std::strcmp(value, "0") == 0;
+}
+
+}  // namespace
+
+Connection::Connection(const std::vector<int>& world_ranks, const Settings& settings,
+                       Duration timeout)
+    : members(world_ranks) {
+  const int rank = members.rank(), size = members.size();
+  // Only MPI can read device memory, and a rank cannot know where the others' tensors are.
+  const bool may_share = size > 1 && size <= SharedQueues::kMostRanks &&
+                         !settings.direct_device_path && !is_shared_memory_switched_off();
+  const size_t memory_bytes = SharedQueues::memory_bytes(size);
+  std::shared_ptr<SharedMemory> memory;
+  if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
+
+  Meeting meeting(members, timeout);
+  const std::vector<Greeting> greetings = meeting.exchange_values(Greeting{
+      runtime::machine(), runtime::new_address(), memory ? memory->address() : SharedMemory::Address{}});
+  std::vector<int> addresses;
+  for (const Greeting& greeting : greetings) {
+    topology.machines.push_back(greeting.machine);
+    addresses.push_back(greeting.address);
+  }
+  if (!may_share || !topology.is_one_machine()) {
+    memory.reset();
+  } else if (rank != 0) {
+    memory = SharedMemory::attach(greetings[0].memory, memory_bytes);
+  }
+  // This turn also shows that the others have not left since they greeted.
+  const std::vector<char> can_share = meeting.exchange_values<char>(memory != nullptr);
+  topology.shares_memory = std::count(can_share.begin(), can_share.end(), true) == size;
+  topology.largest_piece = settings.chunk_bytes;
+
+  members.set_addresses(addresses);
+  for_transfers = std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses);
+  if (!topology.shares_memory) {
+    for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses);
+    return;
+  }
+  memory->stop_offering();
+  topology.largest_piece = std::min(topology.largest_piece, SharedQueues::kSlotBytes);
+  for_collectives = std::make_unique<SharedQueues>(
+      std::shared_ptr<std::byte>(memory, memory->data()), rank, size);
+}
+
+}  // namespace pytorch_mpi

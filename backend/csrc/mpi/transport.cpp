@@ -1,0 +1,160 @@
+#include "mpi/transport.hpp"
+
+#include <utility>
+
+#include "algorithms/algorithms.hpp"
+#include "mpi/runtime.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+using runtime::check;
+
+// An enclosed payload starts here, where elements of any type are aligned.
+constexpr size_t kHeaderRoom = 48;
+static_assert(sizeof(Header) <= kHeaderRoom && kHeaderRoom % kLargestElement == 0);
+
+}  // namespace
+
+MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
+                           std::vector<int> addresses)
+    : communicator_(communicator),
+      members_(members),
+      addresses_(std::move(addresses)),
+      peer_of_world_rank_(runtime::size(), -1),
+      links_(members.size()) {
+  static_assert(kMessagesOutgoing >= algorithms::kMessagesAhead);
+  for (int peer = 0; peer < members.size(); ++peer) {
+    peer_of_world_rank_[members.world_rank(peer)] = peer;
+  }
+}
+
+// After a failure, messages can still be in flight. MPI cannot take them back, so their buffers
+// stay for the rest of the process.
+MpiTransport::~MpiTransport() {
+  if (requests_.empty()) return;
+  new std::vector<Link>(std::move(links_));
+  if (const auto pass = runtime::mpi_gate().enter()) {
+    for (MPI_Request& request : requests_) MPI_Request_free(&request);
+  }
+}
+
+void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
+  const bool is_enclosed = !needs_buffer(header.bytes) && !payload.is_on_device;
+  const size_t enclosed_bytes = is_enclosed ? header.bytes : 0;
+  std::deque<InFlight>& outgoing = links_[peer].outgoing;
+  InFlight& sent = outgoing.emplace_back();
+  sent.envelope.reset(new std::byte[kHeaderRoom + enclosed_bytes]);
+  std::fill_n(sent.envelope.get(), kHeaderRoom, std::byte{0});
+  std::memcpy(sent.envelope.get(), &header, sizeof header);
+  std::copy_n(payload.bytes.data, enclosed_bytes, sent.envelope.get() + kHeaderRoom);
+
+  const auto post = [&](const std::byte* data, size_t bytes, int tag) {
+    MPI_Request request;
+    check(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, members_.world_rank(peer), tag,
+                    communicator_, &request),
+          "MPI_Isend");
+    track(request, sent);
+  };
+  post(sent.envelope.get(), kHeaderRoom + enclosed_bytes, 2 * addresses_[peer]);
+  if (!is_enclosed) {
+    sent.message.payload = payload;
+    post(payload.bytes.data, header.bytes, 2 * addresses_[peer] + 1);
+  }
+  if (sent.requests == 0) outgoing.pop_back();
+}
+
+// A small message has usually gone, or come, as soon as it is posted.
+void MpiTransport::track(MPI_Request request, InFlight& message) {
+  int is_done = 0;
+  check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), "MPI_Test");
+  if (is_done) return;
+  requests_.push_back(request);
+  owners_.push_back(&message);
+  ++message.requests;
+}
+
+const Message* MpiTransport::peek(int peer) {
+  const std::deque<InFlight>& incoming = links_[peer].incoming;
+  const bool is_here = !incoming.empty() && incoming[0].has_payload && incoming[0].requests == 0;
+  return is_here ? &incoming[0].message : nullptr;
+}
+
+void MpiTransport::release(int peer) {
+  links_[peer].incoming.pop_front();
+}
+
+bool MpiTransport::progress(Landing& landing) {
+  bool moved = read_envelopes();
+  moved |= test_requests();
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    std::deque<InFlight>& outgoing = links_[peer].outgoing;
+    while (!outgoing.empty() && outgoing.front().requests == 0) outgoing.pop_front();
+    moved |= ask_for_payloads(peer, landing);
+  }
+  return moved;
+}
+
+// One at a time: a probe that finds nothing polls the network, which would delay this message.
+bool MpiTransport::read_envelopes() {
+  int has_arrived = 0, bytes = 0;
+  MPI_Message handle;
+  MPI_Status status;
+  check(MPI_Improbe(MPI_ANY_SOURCE, 2 * addresses_[members_.rank()], communicator_, &has_arrived,
+                    &handle, &status),
+        "MPI_Improbe");
+  if (!has_arrived) return false;
+  check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
+  InFlight& arriving = links_.at(peer_of_world_rank_[status.MPI_SOURCE]).incoming.emplace_back();
+  arriving.envelope.reset(new std::byte[bytes]);
+  arriving.envelope_bytes = bytes;
+  MPI_Request request;
+  check(MPI_Imrecv(arriving.envelope.get(), bytes, MPI_BYTE, &handle, &request), "MPI_Imrecv");
+  track(request, arriving);
+  return true;
+}
+
+bool MpiTransport::test_requests() {
+  if (requests_.empty()) return false;
+  int count = 0;
+  finished_.resize(requests_.size());
+  check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished_.data(),
+                     MPI_STATUSES_IGNORE),
+        "MPI_Testsome");
+  if (count <= 0) return false;
+  for (int i = 0; i < count; ++i) --std::exchange(owners_[finished_[i]], nullptr)->requests;
+  requests_.erase(std::remove(requests_.begin(), requests_.end(), MPI_REQUEST_NULL),
+                  requests_.end());
+  owners_.erase(std::remove(owners_.begin(), owners_.end(), nullptr), owners_.end());
+  return true;
+}
+
+// In the order of the envelopes, which is the order in which MPI matches the payloads.
+bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
+  std::deque<InFlight>& incoming = links_[peer].incoming;
+  bool moved = false;
+  for (size_t index = 0; index < std::min(incoming.size(), kPayloadsIncoming); ++index) {
+    InFlight& arriving = incoming[index];
+    if (arriving.has_payload) continue;
+    if (arriving.requests) break;
+    auto& [header, payload, is_traded] = arriving.message;
+    std::memcpy(&header, arriving.envelope.get(), sizeof header);
+    if (arriving.envelope_bytes == kHeaderRoom + header.bytes) {
+      payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
+    } else {
+      auto room = landing.room_for(peer, header);
+      if (!room) break;
+      payload = std::move(*room);
+      MPI_Request request;
+      check(MPI_Irecv(payload.bytes.data, static_cast<int>(header.bytes), MPI_BYTE,
+                      members_.world_rank(peer), 2 * addresses_[members_.rank()] + 1, communicator_,
+                      &request),
+            "MPI_Irecv");
+      track(request, arriving);
+    }
+    arriving.has_payload = moved = true;
+  }
+  return moved;
+}
+
+}  // namespace pytorch_mpi

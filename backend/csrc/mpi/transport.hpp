@@ -1,0 +1,64 @@
+// The transport that MPI carries.
+//
+// A message is an *envelope*, which holds the header and a small payload. A larger payload follows
+// by itself, and is received only once the envelope has said how long it is. That is needed because
+// Open MPI writes all of a large message, however short the receive is.
+#pragma once
+
+#include <mpi.h>
+
+#include <deque>
+
+#include "transports/transport.hpp"
+
+namespace pytorch_mpi {
+
+// Callers hold a pass of runtime::mpi_gate().
+class MpiTransport final : public Transport {
+ public:
+  // Rank r receives on `communicator` with the tags 2 * addresses[r] and the next.
+  MpiTransport(MPI_Comm communicator, const Members& members, std::vector<int> addresses);
+  ~MpiTransport() override;
+
+  bool needs_buffer(size_t bytes) const override { return bytes > kLargestEnclosed; }
+  bool has_room(int peer) override { return links_[peer].outgoing.size() < kMessagesOutgoing; }
+  void send(int peer, const Header& header, const Piece& payload) override;
+  bool is_flushed(int peer) const override { return links_[peer].outgoing.empty(); }
+  const Message* peek(int peer) override;
+  void release(int peer) override;
+  bool progress(Landing& landing) override;
+
+ private:
+  static constexpr size_t kLargestEnclosed = 16 << 10;
+  // For each peer. They bound the buffers, and the requests that MPI has to test.
+  static constexpr size_t kMessagesOutgoing = 4;
+  static constexpr size_t kPayloadsIncoming = 2;
+
+  struct InFlight {
+    std::unique_ptr<std::byte[]> envelope;
+    size_t envelope_bytes = 0;
+    Message message{};
+    bool has_payload = false;  // Incoming only: enclosed, or asked for.
+    int requests = 0;
+  };
+  struct Link {
+    std::deque<InFlight> outgoing;
+    std::deque<InFlight> incoming;
+  };
+
+  void track(MPI_Request request, InFlight& message);
+  bool read_envelopes();
+  bool test_requests();
+  bool ask_for_payloads(int peer, Landing& landing);
+
+  const MPI_Comm communicator_;
+  const Members& members_;
+  const std::vector<int> addresses_;
+  std::vector<int> peer_of_world_rank_;
+  std::vector<Link> links_;
+  std::vector<MPI_Request> requests_;
+  std::vector<InFlight*> owners_;  // Of each request.
+  std::vector<int> finished_;
+};
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,106 @@
+// What the engine needs from whatever connects the ranks. Nothing here blocks, and peers are ranks
+// in the group.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+
+#include "base/memory.hpp"
+
+namespace pytorch_mpi {
+
+// Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
+// notices, greetings, shared memory, or which steps an algorithm takes.
+constexpr uint32_t kWireProtocol = 2;
+
+struct Header {
+  uint32_t call;   // The number of the collective, or of the transfer, that it belongs to.
+  uint32_t bytes;  // Of the payload.
+  std::array<std::byte, 32> label;  // The executor's business.
+
+  template <typename Label>
+  static Header with(uint32_t call, size_t bytes, const Label& label) {
+    static_assert(sizeof label <= sizeof Header::label);
+    Header header{call, static_cast<uint32_t>(bytes), {}};
+    std::memcpy(header.label.data(), &label, sizeof label);
+    return header;
+  }
+  template <typename Label>
+  Label label_as() const {
+    Label value;
+    std::memcpy(&value, label.data(), sizeof value);
+    return value;
+  }
+};
+
+struct Message {
+  Header header;
+  Piece payload;
+  // Its memory now belongs to the receiver, who may refill it and offer it back once released.
+  bool is_traded = false;
+};
+
+// Supplies the memory for payloads, once their headers have said how long they are.
+class Landing {
+ public:
+  // Empty for "not yet". The transport asks again, and that peer's later payloads wait.
+  virtual std::optional<Piece> room_for(int peer, const Header& header) = 0;
+
+ protected:
+  ~Landing() = default;
+};
+
+// Messages between each two ranks, in order. A transport never keeps an address that it has only
+// borrowed, which is what lets a failed call give its tensors back at once.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Whether send() needs a piece of this size to have a buffer. Otherwise it makes a copy.
+  virtual bool needs_buffer(size_t bytes) const = 0;
+  virtual bool has_room(int peer) = 0;
+  virtual void send(int peer, const Header& header, const Piece& payload) = 0;
+  virtual void offer(int peer, const Header& header, const Piece& payload) {
+    send(peer, header, payload);
+  }
+  // Whether all that was sent to `peer` gets there without more calls of progress().
+  virtual bool is_flushed(int peer) const = 0;
+
+  // The oldest message of `peer`, or null unless all of it is here. It lasts until release().
+  virtual const Message* peek(int peer) = 0;
+  virtual void release(int peer) = 0;
+
+  // Moves what is in flight, and returns whether anything happened.
+  virtual bool progress(Landing& landing) = 0;
+};
+
+struct Notice {
+  int peer;
+  std::string content;
+};
+
+// The members of a group, and a slow way to reach them that nothing in a transport can hold up.
+class Members {
+ public:
+  Members(std::vector<int> world_ranks, int rank)
+      : world_ranks_(std::move(world_ranks)), rank_(rank) {}
+  virtual ~Members() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(world_ranks_.size()); }
+  int world_rank(int peer) const { return world_ranks_.at(peer); }
+
+  // Whether that rank's program has ended. It starts nothing new from then on.
+  virtual bool has_exited(int peer) = 0;
+  virtual void notify(int peer, const std::string& content) = 0;
+  virtual std::optional<Notice> next_notice() = 0;
+
+ protected:
+  const std::vector<int> world_ranks_;
+  const int rank_;
+};
+
+}  // namespace pytorch_mpi
