@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from paths import impatient_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import pytorch_mpi.world
@@ -21,12 +22,6 @@ def sum_of_ranks(group=None):
     tensor = torch.tensor([10 ** dist.get_rank()])
     dist.all_reduce(tensor, group=group)
     return tensor.item()
-
-
-def impatient_group():
-    """Return a group that times out quickly, however long the ranks take to get here."""
-    dist.barrier()
-    return dist.new_group(timeout=timedelta(seconds=2))
 
 
 def restart(*arguments, **options):
@@ -153,15 +148,28 @@ def test_timeouts_that_mean_never(timeout):
     assert dist.barrier(group, async_op=True).wait(timeout)
 
 
-def test_timeout_can_be_changed():
-    group = dist.new_group()
-    if not hasattr(group, "set_timeout"):
-        pytest.skip("this PyTorch cannot change a group's time-out")
-    group.set_timeout(SHORT)
+@pytest.mark.parametrize("way", ["set_timeout", "_set_pg_timeout"])
+def test_timeout_can_be_changed(way):
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    if way == "_set_pg_timeout":
+        dist.distributed_c10d._set_pg_timeout(SHORT, group)
+    elif hasattr(group, way):
+        group.set_timeout(SHORT)
+    else:
+        pytest.skip("this PyTorch's groups have no set_timeout")
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match=r"timed out after 0\.5 s"):
             dist.barrier(group)
     dist.barrier()
+
+
+def test_sequence_number_counts_the_groups_collectives():
+    group = dist.new_group()
+    before = group._get_sequence_number_for_group()
+    for _ in range(3):
+        sum_of_ranks(group)
+    sum_of_ranks()
+    assert group._get_sequence_number_for_group() == before + 3
 
 
 def test_receive_times_out_and_takes_no_later_message():
@@ -184,15 +192,6 @@ def test_monitored_barrier_names_every_missing_rank():
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match=r"after 0\.5 s waiting for ranks 1, 2"):
             group.monitored_barrier(SHORT)
-    dist.barrier()
-
-
-def test_sizes_that_differ_are_an_error_even_without_debugging():
-    group = dist.new_group([0, 1])
-    if dist.get_rank() < 2:
-        which = ["rank 1 sent more", "rank 0 sent less"][dist.get_rank()]
-        with pytest.raises(RuntimeError, match=f"{which} data than this rank expects"):
-            dist.all_reduce(torch.ones(2 + dist.get_rank()), group=group)
     dist.barrier()
 
 

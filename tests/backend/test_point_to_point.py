@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from paths import on_each_path
 from random_cases import assert_all_same, assert_same
 
 pytestmark = pytest.mark.ranks(3)
@@ -145,3 +146,22 @@ def test_a_longer_message_is_an_error_and_the_next_one_arrives(length):
             dist.recv(received, 0)
         dist.recv(received, 0)
         assert_same(received, message(2, 2))
+
+
+@on_each_path(3)
+def test_the_cost_of_a_send_does_not_grow_with_those_outstanding(path):
+    count, rank = 3000, dist.get_rank()
+    tensors = list(message(count * 1000, 1).view(count, -1) * (rank == 0))
+    dist.barrier()
+    if rank == 0:
+        started = time.process_time()
+        works = [dist.isend(tensor, 1) for tensor in tensors]
+        spent = time.process_time() - started
+        for work in works:
+            work.wait()
+        assert spent < 1
+    if rank == 1:
+        time.sleep(2)  # Computing, so that nothing is taken off the sender.
+        for tensor in tensors:
+            dist.recv(tensor, 0)
+        assert_same(torch.cat(tensors), message(count * 1000, 1))

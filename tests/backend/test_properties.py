@@ -15,7 +15,7 @@ each_collective = pytest.mark.parametrize("collective", random_cases.EVERY)
 
 @functools.cache
 def groups():
-    """Return those that this rank is in of a group of each size, with and without lanes."""
+    """Of a group of each size, with and without shared memory, return those with this rank."""
     members = [[1, 4], [0, 2, 3], [0, 1, 2, 4], [0, 1, 2, 3, 4]]
     made = [([3], dist.new_group([3]))]
     made += [(ranks, dist.new_group(ranks)) for ranks in members]

@@ -6,8 +6,10 @@ import queue
 import re
 import threading
 import time
+from pathlib import Path
 
 import pytest
+from crashes import WITH_CORES, keeping_cores, require_no_crash
 from testbed import PATIENCE, finish, succeeded, wait_until
 from training import python
 
@@ -97,12 +99,28 @@ def test_under_nohup_the_job_outlives_the_login(cluster, node1):
     assert succeeded(finish(job, 60)).stdout.count("finished") == 3
 
 
+def test_a_crash_would_be_named_and_its_evidence_kept(cluster, node1, tmp_path):
+    """The control for the next test, which once met a crash that has not come back."""
+    if not Path("/proc/sys/kernel/core_pattern").read_text().startswith("core"):
+        pytest.skip("this machine does not write core files into a process's folder")
+    script = r"[ $(hostname) = node3 ] || exec sleep 60; printf '\377\n'; kill -SEGV $$"
+    with keeping_cores(cluster):
+        done = node1.pytorch_mpi("run", "--hostfile", "hosts", "sh", "-c", script)
+    with pytest.raises(pytest.fail.Exception, match=r"dumped core: \['node3: \S*sh -c"):
+        require_no_crash(cluster, done, tmp_path)
+    [kept] = tmp_path.iterdir()
+    assert b"\xff" in (kept / "stdout").read_bytes()
+    assert list(kept.glob("node3-core*"))
+
+
 @pytest.mark.parametrize("hosts", ["node1\nnode2\nnode3\n", "node2\nnode3\n"], ids=["3", "2"])
 def test_a_cut_link_ends_the_job_at_the_timeout_and_it_resumes(cluster, node1, hosts):
     timeout, first = 30, cluster.hosts[0 if "node1" in hosts else 1]
     words = ["run", "--hostfile", cluster.write("chosen", hosts), "train_ddp.py"]
-    job = start(node1, *words, "--epochs", "1000000", "--timeout", str(timeout))
-    await_line(job, "epoch 2:")
+    endless = [*words, "--epochs", "1000000", "--timeout", str(timeout)]
+    with keeping_cores(cluster):
+        job = node1.start(*WITH_CORES, node1.prefix / "bin/pytorch-mpi", *endless)
+        await_line(job, "epoch 2:")
     with cluster.cut_off(cluster.hosts[2]):
         cut_at = time.monotonic()
         done = finish(job, timeout + 60)
@@ -115,6 +133,7 @@ def test_a_cut_link_ends_the_job_at_the_timeout_and_it_resumes(cluster, node1, h
 
         wait_until(lambda: not left(), 5)
     print(f"{ended_after=:.1f}")
+    require_no_crash(cluster, done)
     assert timeout - 1 < ended_after < timeout + 12
     assert done.returncode != 0
     assert "timed out" in done.stderr

@@ -121,9 +121,8 @@ class Host:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         variables = {"PATH": _PATH, "HOME": HOME, "USER": "trainer"} | (env or {})
         # A process that crashes may print anything.
-        return subprocess.Popen(
-            [*self._enter, *user, *command], env=variables, errors="replace", **(pipes | streams)
-        )
+        options = pipes | streams | {"errors": "surrogateescape"}
+        return subprocess.Popen([*self._enter, *user, *command], env=variables, **options)
 
     def run(self, *command, env=None):
         return finish(self.start(*command, env=env))

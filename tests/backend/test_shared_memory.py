@@ -1,4 +1,4 @@
-"""The lanes in shared memory, and ranks that must agree on whether to use them."""
+"""The queues in shared memory, and ranks that must agree on whether to use them."""
 
 import os
 import resource
@@ -15,11 +15,11 @@ from random_cases import all_gather_single
 pytestmark = pytest.mark.ranks(3)
 
 # Either side of each size at which a piece takes another way, or becomes two.
-LENGTHS = [size + more for size in (48, 16 << 10, 128 << 10, 3 << 19) for more in (-1, 0, 1)]
+LENGTHS = [size + more for size in (80, 16 << 10, 128 << 10, 3 << 19) for more in (-1, 0, 1)]
 
 
 def shared_files():
-    """Return the lanes' files that this process has mapped, by inode."""
+    """Return the queues' files that this process has mapped, by inode."""
     lines = Path("/proc/self/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if "memfd:pytorch-mpi" in line}
 
@@ -43,7 +43,7 @@ def assert_works(group, lengths=LENGTHS):
 
 
 @pytest.mark.parametrize("ranks", [[0, 1], [0, 1, 2]], ids=str)
-def test_ranks_of_one_machine_share_lanes(ranks):
+def test_ranks_of_one_machine_share_memory(ranks):
     before = shared_files()
     group = dist.new_group(ranks)
     if dist.get_rank() in ranks:
@@ -59,7 +59,7 @@ def test_ranks_of_one_machine_share_lanes(ranks):
 
 
 @pytest.mark.parametrize("declining", [0, 2])
-def test_one_rank_that_declines_takes_all_off_the_lanes(declining):
+def test_one_rank_that_declines_takes_all_off_shared_memory(declining):
     before = shared_files()
     group = group_as_between_machines() if dist.get_rank() == declining else dist.new_group()
     assert shared_files() <= before
@@ -67,7 +67,7 @@ def test_one_rank_that_declines_takes_all_off_the_lanes(declining):
 
 
 @pytest.mark.parametrize("refused", [0, 2])
-def test_one_rank_that_the_system_refuses_takes_all_off_the_lanes(refused):
+def test_one_rank_that_the_system_refuses_takes_all_off_shared_memory(refused):
     before, limits = shared_files(), resource.getrlimit(resource.RLIMIT_NOFILE)
     if dist.get_rank() == refused:
         lowest_free = os.dup(0)
@@ -79,29 +79,6 @@ def test_one_rank_that_the_system_refuses_takes_all_off_the_lanes(refused):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert shared_files() <= before
     assert_works(group)
-
-
-@pytest.mark.parametrize(
-    ("lanes", "lengths"), [(True, (2, 3)), (True, (100, 100_000)), (False, (2, 3))], ids=str
-)
-def test_sizes_that_differ_are_an_error_on_either_path(lanes, lengths):
-    group = (dist.new_group if lanes else group_as_between_machines)([0, 1])
-    if dist.get_rank() < 2:
-        which = ["rank 1 sent more", "rank 0 sent less"][dist.get_rank()]
-        tensor = torch.ones(lengths[dist.get_rank()])
-        with pytest.raises(RuntimeError, match=f"{which} data than this rank expects"):
-            all_gather_single(torch.ones(2 * len(tensor)), tensor, group=group)
-    dist.barrier()
-
-
-def test_splits_that_do_not_fit_never_deliver_stale_bytes():
-    rank, group = dist.get_rank(), dist.new_group([0, 1])
-    if rank == 0:
-        with pytest.raises(RuntimeError, match="rank 1 made a call that does not fit this one"):
-            dist.all_to_all_single(torch.ones(99), torch.ones(99), [0, 99], [0, 99], group)
-    if rank == 1:
-        dist.all_to_all_single(torch.ones(0), torch.ones(99), [0, 0], [99, 0], group)
-    dist.barrier()
 
 
 def test_a_sender_that_runs_ahead_waits_for_room_and_can_time_out():

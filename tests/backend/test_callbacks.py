@@ -1,0 +1,84 @@
+"""Collectives that a future's callback starts run in the same order on every rank."""
+
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from paths import on_each_path
+from torch import nn
+from torch.distributed.algorithms import ddp_comm_hooks as hooks
+
+pytestmark = on_each_path(3)
+
+
+def power_sgd():
+    return hooks.powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+
+
+def local_sgd():
+    return hooks.post_localSGD_hook.PostLocalSGDState(None, dist.group.WORLD, 1000)
+
+
+default = hooks.default_hooks
+# Each has a function that makes its state.
+HOOKS = {
+    "allreduce": (default.allreduce_hook, lambda: None),
+    "fp16": (default.fp16_compress_hook, lambda: None),
+    "bf16": (default.bf16_compress_hook, lambda: None),
+    "powerSGD": (hooks.powerSGD_hook.powerSGD_hook, power_sgd),
+    "batched powerSGD": (hooks.powerSGD_hook.batched_powerSGD_hook, power_sgd),
+    "powerSGD in fp16": (default.fp16_compress_wrapper(hooks.powerSGD_hook.powerSGD_hook), power_sgd),
+    "post-local SGD": (hooks.post_localSGD_hook.post_localSGD_hook, local_sgd),
+    "quantized by tensor": (hooks.quantization_hooks.quantization_pertensor_hook, lambda: None),
+    "quantized by channel": (hooks.quantization_hooks.quantization_perchannel_hook, lambda: None),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_ddp_hook_gives_every_rank_the_same_gradients(path, name):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    hook, make_state = HOOKS[name]
+    wrapped.register_comm_hook(make_state(), hook)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(8 if name == "powerSGD" else 3):
+        model.zero_grad()
+        wrapped(torch.randn(4, 512)).square().sum().backward()
+        own = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        first = own.clone()
+        dist.broadcast(first, 0)
+        assert own.isfinite().all()
+        assert own.any()
+        assert torch.equal(own, first)
+
+
+@pytest.mark.parametrize("added", ["at once", "after later calls"])
+def test_callbacks_keep_their_place_whichever_rank_is_late(path, added):
+    """All calls have one shape, so a wrong order would show only in the sums."""
+    delays = random.Random(dist.get_rank())
+
+    def dawdle():
+        time.sleep(delays.choice([0, 0, 0.002, 0.01]))
+
+    def start(tensor):
+        dawdle()
+        return dist.all_reduce(tensor, async_op=True).get_future()
+
+    def follow(future, tensors):
+        for tensor in tensors:
+            dawdle()
+            future = future.then(lambda _, tensor=tensor: start(tensor).wait())
+        return future
+
+    for _ in range(15):
+        tensors = torch.arange(12.0).view(4, 3, 1)
+        if added == "at once":
+            futures = [follow(start(first), rest) for first, *rest in tensors]
+        else:
+            futures = [start(first) for first, *_ in tensors]
+            futures = [*map(follow, futures, tensors[:, 1:])]
+        torch.futures.wait_all(futures)
+        assert tensors.flatten().tolist() == [3 * index for index in range(12)]

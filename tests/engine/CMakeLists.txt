@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(engine_tests LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 17)
+
+find_package(doctest REQUIRED)
+find_package(Threads REQUIRED)
+include(../../backend/cmake/Engine.cmake)
+file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+enable_testing()
+
+foreach(sanitizer address thread)
+  add_executable(${sanitizer} ${tests} ${ENGINE_SOURCES})
+  # One file for each program spares reading the same headers twenty times.
+  set_target_properties(${sanitizer} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_include_directories(${sanitizer} PRIVATE "${ENGINE_DIR}")
+  target_compile_definitions(${sanitizer} PRIVATE DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN)
+  target_compile_options(${sanitizer} PRIVATE -O2 -g1 -Wall -Wextra -fsanitize=${sanitizer})
+  target_link_options(${sanitizer} PRIVATE -fsanitize=${sanitizer})
+  target_link_libraries(${sanitizer} PRIVATE doctest::doctest Threads::Threads)
+  add_test(NAME ${sanitizer} COMMAND ${sanitizer})
+endforeach()

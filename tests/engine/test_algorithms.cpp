@@ -1,0 +1,91 @@
+// Every algorithm gives the right result, on any number of ranks and with any delays.
+#include "job.hpp"
+
+namespace pytorch_mpi::tests {
+
+TEST_CASE("every algorithm is right on 1 to 17 ranks") {
+  for (int size = 1; size <= 17; ++size) {
+    for (const Path path : paths_for(size)) {
+      Job job(size, path, size);
+      std::minstd_rand random(size);
+      for (const Subject& subject : subjects_for(size)) {
+        // Nothing, less than a word for each rank, either side of a piece, and many pieces.
+        for (const size_t length : {0, 1, 8, 9, 8 * size + 1, 41 + 8 * size}) {
+          const Case test{subject, size, length, static_cast<int>(random() % size)};
+          for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 4 == 0);
+          job.take_turns();
+          REQUIRE_MESSAGE(job.is_right(), test.text());
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("every algorithm is right on 64 and 256 ranks") {
+  for (const int size : {64, 256}) {
+    Job job(size, Path::kNetwork, size);
+    for (const Subject& subject : subjects_for(size)) {
+      const bool has_shares = subject.algorithm == algorithms::reduce_in_two_steps;
+      const Case test{subject, size, has_shares ? size + 7u : size == 64 ? 9u : 3u, size / 3};
+      for (Rank& rank : job.ranks) rank.start(test, kPatience);
+      job.take_turns();
+      REQUIRE_MESSAGE(job.is_right(), test.text());
+    }
+  }
+}
+
+TEST_CASE("ranks in threads of their own may run ahead of each other") {
+  for (const int size : {2, 3, 5, 8}) {
+    for (const Path path : paths_for(size)) {
+      Job(size, path, size).in_threads([&](Rank& rank) {
+        std::minstd_rand shared(size), own(rank.members.rank() + 1);
+        const std::vector<Subject> subjects = subjects_for(size);
+        for (int call = 0; call < 300; ++call) {
+          const Case test{subjects[shared() % subjects.size()], size, shared() % 200,
+                          static_cast<int>(shared() % size), 16u << shared() % 6};
+          if (own() % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 500));
+          rank.start(test, kPatience, own() % 4 == 0);
+          CHECK_MESSAGE(rank.finish() == "", test.text());
+          CHECK_MESSAGE(rank.part->is_right(), test.text());
+        }
+      });
+    }
+  }
+}
+
+TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one size") {
+  for (const int size : {2, 3, 16, 64}) {
+    constexpr size_t kPiece = 128;
+    Job job(size, Path::kNetwork, size);
+    const Topology topology{std::vector<int>(size), false, kPiece + 5};
+    Case test{{"all_reduce", CallKind::kAllReduce, nullptr}, size, size * 3 * kPiece / sizeof(Word)};
+    const Choice choice = choose(Part(test, 0).call, 0, topology);
+    test.subject.algorithm = choice.algorithm;
+    test.piece_bytes = choice.piece_bytes;
+    for (Rank& rank : job.ranks) rank.start(test, kPatience);
+    job.take_turns();
+    REQUIRE(job.is_right());
+    for (int peer = 1; peer < size; ++peer) {
+      CHECK(job.network.link(0, peer).bytes == 2 * test.length * sizeof(Word) / size);
+      CHECK(job.network.link(0, peer).largest_message == kPiece);
+    }
+  }
+}
+
+TEST_CASE("all ranks choose alike") {
+  for (const int size : {1, 2, 3, 9}) {
+    for (const Subject& subject : subjects_for(size)) {
+      for (const size_t length : {0, 1, 20, 21, 300, 20000}) {
+        for (const bool shares_memory : {false, true}) {
+          const Case test{subject, size, length, size - 1};
+          const Topology topology{std::vector<int>(size), shares_memory, 1024};
+          const Choice first = choose(Part(test, 0).call, 0, topology);
+          const Choice last = choose(Part(test, size - 1).call, size - 1, topology);
+          CHECK_MESSAGE((first.algorithm == last.algorithm), test.text());
+        }
+      }
+    }
+  }
+}
+
+}  // namespace pytorch_mpi::tests
