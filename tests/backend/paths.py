@@ -17,7 +17,9 @@ PATHS = {
 def on_each_path(count):
     """Run the test's body on every rank of a job of each kind."""
     marks = {name: pytest.mark.ranks(count, **variables) for name, variables in PATHS.items()}
-    return pytest.mark.parametrize("path", [pytest.param(name, marks=marks[name]) for name in marks])
+    return pytest.mark.parametrize(
+        "path", [pytest.param(name, marks=marks[name]) for name in marks]
+    )
 
 
 def group_as_between_machines(ranks=None):

@@ -8,31 +8,38 @@ import torch
 import torch.distributed as dist
 from paths import on_each_path
 from torch import nn
-from torch.distributed.algorithms import ddp_comm_hooks as hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as default
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    post_localSGD_hook,
+    powerSGD_hook,
+    quantization_hooks,
+)
 
 pytestmark = on_each_path(3)
 
 
 def power_sgd():
-    return hooks.powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    return powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
 
 
 def local_sgd():
-    return hooks.post_localSGD_hook.PostLocalSGDState(None, dist.group.WORLD, 1000)
+    return post_localSGD_hook.PostLocalSGDState(None, dist.group.WORLD, 1000)
 
 
-default = hooks.default_hooks
 # Each has a function that makes its state.
 HOOKS = {
     "allreduce": (default.allreduce_hook, lambda: None),
     "fp16": (default.fp16_compress_hook, lambda: None),
     "bf16": (default.bf16_compress_hook, lambda: None),
-    "powerSGD": (hooks.powerSGD_hook.powerSGD_hook, power_sgd),
-    "batched powerSGD": (hooks.powerSGD_hook.batched_powerSGD_hook, power_sgd),
-    "powerSGD in fp16": (default.fp16_compress_wrapper(hooks.powerSGD_hook.powerSGD_hook), power_sgd),
-    "post-local SGD": (hooks.post_localSGD_hook.post_localSGD_hook, local_sgd),
-    "quantized by tensor": (hooks.quantization_hooks.quantization_pertensor_hook, lambda: None),
-    "quantized by channel": (hooks.quantization_hooks.quantization_perchannel_hook, lambda: None),
+    "powerSGD": (powerSGD_hook.powerSGD_hook, power_sgd),
+    "batched powerSGD": (powerSGD_hook.batched_powerSGD_hook, power_sgd),
+    "powerSGD in fp16": (
+        default.fp16_compress_wrapper(powerSGD_hook.powerSGD_hook),
+        power_sgd,
+    ),
+    "post-local SGD": (post_localSGD_hook.post_localSGD_hook, local_sgd),
+    "quantized by tensor": (quantization_hooks.quantization_pertensor_hook, lambda: None),
+    "quantized by channel": (quantization_hooks.quantization_perchannel_hook, lambda: None),
 }
 
 

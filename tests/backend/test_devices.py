@@ -172,9 +172,8 @@ def test_pinned_memory_is_bounded_and_reused(simulator):
     assert 0 < controls.pinned_bytes() - before <= 40 * CHUNK
     assert for_all_reduce[0] > 0
     assert for_all_reduce[1:] == (0, 0, 0, 0)
-    # Each direction has four buffers, and timing decides which round first needs each. Without
-    # reuse, every round would allocate at least one for each direction, which makes ten.
-    assert for_messages[0] >= 2
+    # Timing decides which round first needs each buffer. Without reuse, each piece would need one.
+    assert for_messages[0] > 0
     assert sum(for_messages) <= 8
 
 

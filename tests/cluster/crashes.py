@@ -15,7 +15,9 @@ WITH_CORES = ("prlimit", "--core=unlimited:")
 @contextmanager
 def keeping_cores(cluster):
     limit = "prlimit --pid $(pgrep --oldest --exact sshd) --core={}:"
-    with cluster.changing_all(lambda host: host.changed(limit.format("unlimited"), limit.format(0))):
+    with cluster.changing_all(
+        lambda host: host.changed(limit.format("unlimited"), limit.format(0))
+    ):
         yield
 
 

@@ -39,6 +39,7 @@ inline std::vector<Subject> subjects_for(int size) {
   } else if (size == 2) {
     subjects.push_back({"all_reduce by trading", CallKind::kAllReduce, trade_in_pair});
     subjects.push_back({"all_gather by trading", CallKind::kAllGather, trade_in_pair});
+    subjects.push_back({"all_to_all by trading", CallKind::kAllToAll, trade_in_pair});
   }
   return subjects;
 }
@@ -126,7 +127,8 @@ class Part {
   Words total_for(int to) const {
     Words words(test_.length);
     for (size_t i = 0; i < words.size(); ++i) {
-      for (int from = 0; from < test_.size; ++from) words[i] = combine(words[i], value(from, to, i));
+      for (int from = 0; from < test_.size; ++from)
+        words[i] = combine(words[i], value(from, to, i));
     }
     return words;
   }
@@ -140,7 +142,8 @@ class Part {
         return from == test_.root ? values(from, to) : Words{};
       case CallKind::kAllToAll: {
         Words words = values(from, to);
-        words.resize((from * 7 + to * 3) % 4 * test_.length / 3);
+        // Two ranks send each other equal amounts, and keep more.
+        words.resize((3 + 2 * (from + to) + from / 2) % 4 * test_.length / 3);
         return words;
       }
       default:

@@ -58,7 +58,8 @@ TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one siz
     constexpr size_t kPiece = 128;
     Job job(size, Path::kNetwork, size);
     const Topology topology{std::vector<int>(size), false, kPiece + 5};
-    Case test{{"all_reduce", CallKind::kAllReduce, nullptr}, size, size * 3 * kPiece / sizeof(Word)};
+    Case test{
+        {"all_reduce", CallKind::kAllReduce, nullptr}, size, size * 3 * kPiece / sizeof(Word)};
     const Choice choice = choose(Part(test, 0).call, 0, topology);
     test.subject.algorithm = choice.algorithm;
     test.piece_bytes = choice.piece_bytes;

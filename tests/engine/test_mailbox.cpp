@@ -106,7 +106,8 @@ TEST_CASE("a send that times out at any step and is tried again arrives once, or
   for (int polls = 0; polls < 80; ++polls) {
     INFO("after ", polls, " polls");
     PostOffice office(2, polls + 1);
-    const Words first = counting_from(1, 6 * kPieceWords), second = counting_from(1000, first.size());
+    const Words first = counting_from(1, 6 * kPieceWords),
+                second = counting_from(1000, first.size());
     const Posted send = office.post(0, true, 1, 0, first);
     Posted receive = office.post(1, false, polls % 2 ? 0 : kAnySource, 0, Words(first.size()));
     office.poll_some(polls);

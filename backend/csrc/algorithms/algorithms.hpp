@@ -47,7 +47,9 @@ struct Position {
   int after(int distance) const { return (rank + distance) % size; }
   int before(int distance) const { return (rank + size - distance) % size; }
   // An empty span has one, which is empty.
-  size_t pieces_in(size_t bytes) const { return std::max<size_t>(1, divide_up(bytes, piece_bytes)); }
+  size_t pieces_in(size_t bytes) const {
+    return std::max<size_t>(1, divide_up(bytes, piece_bytes));
+  }
 };
 
 // Appends the steps of a round, and returns whether another round follows.

@@ -28,7 +28,8 @@ bool exchange(const Call& call, Position here, size_t round, Steps& steps) {
     has_more = true;
   }
   // Whole, because a long memcpy spares the cache, and only once the peers have work.
-  if (round == 0) steps.push_back({Step::kCopy, 0, call.inputs[here.rank], call.outputs[here.rank]});
+  if (round == 0)
+    steps.push_back({Step::kCopy, 0, call.inputs[here.rank], call.outputs[here.rank]});
   if (!receives(call.signature, here.rank)) return has_more;
 
   for (int distance = 1; distance < here.size; ++distance) {

@@ -20,11 +20,14 @@ bool trade_in_pair(const Call& call, Position here, size_t round, Steps& steps) 
   }
   steps.push_back({Step::kTrade, peer, piece(input, round), piece(output, round),
                    piece(input, round + kOffered)});
+  const bool has_more = round + 1 < pieces;
   if (moves_only) {
-    steps.push_back({Step::kCopy, 0, piece(call.inputs[here.rank], round),
-                     piece(call.outputs[here.rank], round)});
+    // The rank's own part may be longer than what it trades.
+    const size_t offset = round * here.piece_bytes, bytes = has_more ? here.piece_bytes : SIZE_MAX;
+    steps.push_back({Step::kCopy, 0, call.inputs[here.rank].slice(offset, bytes),
+                     call.outputs[here.rank].slice(offset, bytes)});
   }
-  return round + 1 < pieces;
+  return has_more;
 }
 
 }  // namespace pytorch_mpi::algorithms

@@ -22,7 +22,8 @@ Algorithm* algorithm_for(const Call& call, int rank, const Topology& topology, s
   const bool fits_one_step = call.input.size * (size - 1) <= std::min(kOneStepBytes, piece_bytes);
   switch (call.signature.kind) {
     case CallKind::kBroadcast:
-      return divide_up(call.input.size, piece_bytes) < size ? broadcast_by_tree : broadcast_by_chain;
+      return divide_up(call.input.size, piece_bytes) < size ? broadcast_by_tree
+                                                            : broadcast_by_chain;
     case CallKind::kAllReduce:
       if (is_pair && is_worth_trading(call, 1 - rank)) return trade_in_pair;
       return fits_one_step ? reduce_in_one_step : reduce_in_two_steps;

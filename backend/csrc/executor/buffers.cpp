@@ -78,7 +78,8 @@ void Buffers::finish_copies(const Residence& residence, const Piece& in_use) {
       meanwhile_();
       if (residence.device->is_idle()) return;
       backoff.pause();
-      if (backoff.waited() >= residence.timeout) throw device_timed_out(residence.timeout, "copy a piece");
+      if (backoff.waited() >= residence.timeout)
+        throw device_timed_out(residence.timeout, "copy a piece");
     }
   } catch (const std::exception&) {
     new Piece(in_use);  // Never freed or reused, since the copy may yet happen.

@@ -8,8 +8,9 @@ namespace pytorch_mpi {
 namespace {
 
 constexpr const char* kCallNames[] = {
-    "barrier",    "broadcast", "all_gather",     "gather",           "scatter",         "all_to_all",
-    "all_reduce", "reduce",    "reduce_scatter", "sparse all_reduce", "the debugging check"};
+    "barrier",        "broadcast",         "all_gather",         "gather",
+    "scatter",        "all_to_all",        "all_reduce",         "reduce",
+    "reduce_scatter", "sparse all_reduce", "the debugging check"};
 constexpr const char* kOperationNames[] = {"",    "SUM",  "AVG", "PRODUCT", "MIN",
                                            "MAX", "BAND", "BOR", "BXOR"};
 

@@ -95,7 +95,8 @@ void Mailbox::send_next(int peer) {
     announce(send);
   }
   // A few at a time, so that one long tensor does not keep the other transfers waiting.
-  for (int pieces = 0; pieces < 4 && !link.accepted.empty() && transport_.has_room(peer); ++pieces) {
+  for (int pieces = 0; pieces < 4 && !link.accepted.empty() && transport_.has_room(peer);
+       ++pieces) {
     const Pointer& send = link.accepted.front();
     if (send->state_ != State::kEnded) send_piece(send);
     if (send->state_ == State::kEnded) link.accepted.pop_front();

@@ -69,7 +69,15 @@ class Mailbox final : private Landing {
   using Pointer = std::shared_ptr<Transfer>;
   using State = Transfer::State;
   // The numbers are part of the wire protocol.
-  enum class Kind : int32_t { kWhole, kOffer, kAccept, kPiece, kTooLong, kSenderLeft, kReceiverLeft };
+  enum class Kind : int32_t {
+    kWhole,
+    kOffer,
+    kAccept,
+    kPiece,
+    kTooLong,
+    kSenderLeft,
+    kReceiverLeft
+  };
   struct Label {
     Kind kind;
     int32_t tag;
@@ -89,8 +97,8 @@ class Mailbox final : private Landing {
   };
   struct Link {
     std::deque<Header> replies;
-    std::deque<Pointer> unannounced;  // In the order of the calls, in which they must match.
-    std::deque<Pointer> accepted;     // Only the first is moving.
+    std::deque<Pointer> unannounced;      // In the order of the calls, in which they must match.
+    std::deque<Pointer> accepted;         // Only the first is moving.
     std::map<uint32_t, Pointer> offered;  // Also the accepted ones.
     std::map<uint32_t, Pointer> receiving;
     std::map<uint32_t, std::pair<int, uint64_t>> unmatched_offers;  // Their tags and orders.

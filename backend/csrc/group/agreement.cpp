@@ -33,7 +33,8 @@ std::optional<std::string> find_disagreement(Context& context, const Collective&
   const Members& group = context.members;
   std::vector<Description> descriptions;
   std::map<std::string, std::vector<int>> ranks_by_call;
-  for (const std::string& text : context.all_gather_text(CallKind::kDebugComparison, encode(call))) {
+  for (const std::string& text :
+       context.all_gather_text(CallKind::kDebugComparison, encode(call))) {
     descriptions.push_back(decode(text));
     ranks_by_call[descriptions.back().text].push_back(group.world_rank(descriptions.size() - 1));
   }
@@ -47,7 +48,8 @@ std::optional<std::string> find_disagreement(Context& context, const Collective&
   }
   for (size_t from = 0; from < descriptions.size(); ++from) {
     for (size_t to = 0; to < descriptions[from].sent.size(); ++to) {
-      const size_t sent = descriptions[from].sent[to], expected = descriptions[to].received.at(from);
+      const size_t sent = descriptions[from].sent[to],
+                   expected = descriptions[to].received.at(from);
       if (sent == expected) continue;
       return c10::str("the ranks disagree: rank ", group.world_rank(from), " sends ", sent,
                       " bytes to rank ", group.world_rank(to), ", which expects ", expected, ".");

@@ -27,7 +27,8 @@ bool is_small(const Collective& call) {
 class CollectiveQueue::Job final : public Work {
  public:
   Job(std::shared_ptr<CollectiveQueue> queue, Collective collective, Duration timeout)
-      : Work(queue->connection_->members.rank(), collective.kind, collective.inputs, collective.outputs),
+      : Work(queue->connection_->members.rank(), collective.kind, collective.inputs,
+             collective.outputs),
         mpi_pass(runtime::require_mpi()),
         call(std::move(collective)),
         staging(call.device, queue->settings_.direct_device_path),

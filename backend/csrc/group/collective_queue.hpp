@@ -49,7 +49,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   std::condition_variable wake_worker_;
   std::condition_variable wake_waiters_;
   std::deque<c10::intrusive_ptr<Work>> jobs_;
-  const Work* latest_ = nullptr;  // Only for comparing.
+  const Work* latest_ = nullptr;           // Only for comparing.
   std::optional<std::thread::id> runner_;  // It is running a job, or that job's callbacks.
   std::optional<std::thread::id> worker_;
   // While calls of unknown intent keep coming, the worker looks in by itself.

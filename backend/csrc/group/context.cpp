@@ -20,7 +20,10 @@ std::vector<std::string> Context::all_gather_text(CallKind kind, std::string tex
   const Context on_host{members, topology, executor, nullptr, timeout};
   uint64_t length = text.size();
   std::vector<uint64_t> lengths(size());
-  on_host.run({{kind}, {}, {}, Spans(size(), bytes_of(&length, 1)),
+  on_host.run({{kind},
+               {},
+               {},
+               Spans(size(), bytes_of(&length, 1)),
                split_evenly(bytes_of(lengths.data(), size()), size())});
 
   std::vector<std::string> texts(size());
@@ -35,7 +38,8 @@ std::vector<std::string> Context::all_gather_text(CallKind kind, std::string tex
 
 // A peer with a newer PyTorch may have a type that this one lacks.
 std::string name_type(uint8_t code) {
-  if (code >= static_cast<uint8_t>(c10::ScalarType::Undefined)) return "type " + std::to_string(code);
+  if (code >= static_cast<uint8_t>(c10::ScalarType::Undefined))
+    return "type " + std::to_string(code);
   try {
     return std::string(c10::getDtypeNames(static_cast<c10::ScalarType>(code)).first);
   } catch (const std::exception&) {

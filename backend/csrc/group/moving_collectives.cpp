@@ -92,8 +92,9 @@ Collective barrier() {
           {},
           inputs_agree,
           [](const Collective&, Context& context, Staging&) {
- const Spans nothing(context.size());
- context.run({{CallKind::kBarrier}, {}, {}, nothing, nothing}); }};
+            const Spans nothing(context.size());
+            context.run({{CallKind::kBarrier}, {}, {}, nothing, nothing});
+          }};
 }
 
 Collective broadcast(Membership group, const at::Tensor& tensor, int64_t root) {
@@ -128,8 +129,8 @@ Collective all_gather(Membership group, const Tensors& for_each_rank, const at::
           outputs_agree,
           [](const Collective& call, Context& context, Staging& staging) {
             const Spans outputs = staging.write(call.outputs);
-            exchange(context, staging, moving(CallKind::kAllGather, call.inputs[0]), Spans(context.size(), staging.read(call.inputs[0])),
-                     outputs);
+            exchange(context, staging, moving(CallKind::kAllGather, call.inputs[0]),
+                     Spans(context.size(), staging.read(call.inputs[0])), outputs);
           }};
 }
 
@@ -160,7 +161,8 @@ Collective all_gather_lists(Membership group, const std::vector<Tensors>& for_ea
           [=](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Spans parts = staging.write(outputs_of(call.outputs, i));
-              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]), Spans(group.size, staging.read(call.inputs[i])), parts);
+              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]),
+                       Spans(group.size, staging.read(call.inputs[i])), parts);
             }
           }};
 }
@@ -180,9 +182,9 @@ Collective all_gather_flat(Membership group, const Tensors& outputs, const Tenso
           inputs_agree,
           [=](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
-              const Spans parts =
-                  split_evenly(staging.write(call.outputs[i]), group.size);
-              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]), Spans(group.size, staging.read(call.inputs[i])), parts);
+              const Spans parts = split_evenly(staging.write(call.outputs[i]), group.size);
+              exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]),
+                       Spans(group.size, staging.read(call.inputs[i])), parts);
             }
           }};
 }
@@ -199,14 +201,14 @@ Collective gather(Membership group, const Tensors& for_each_rank, const at::Tens
           for_each_rank,
           [=](const Collective& call) {
             return Description{c10::str(type_name(call.inputs[0]), ", root ", root),
-                             only_for(root, group, call.inputs[0].nbytes()),
-                             sizes_of(call.outputs, group)};
+                               only_for(root, group, call.inputs[0].nbytes()),
+                               sizes_of(call.outputs, group)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             Spans outputs = staging.write(call.outputs);
             outputs.resize(group.size);
-            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root), only_for(root, group, staging.read(call.inputs[0])),
-                     outputs);
+            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root),
+                     only_for(root, group, staging.read(call.inputs[0])), outputs);
           }};
 }
 
@@ -227,7 +229,8 @@ Collective gather_flat(Membership group, const at::Tensor& output, const at::Ten
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const Span whole = is_root ? staging.write(call.outputs[0]) : Span{};
-            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root), only_for(root, group, staging.read(call.inputs[0])),
+            exchange(context, staging, moving(CallKind::kGather, call.inputs[0], root),
+                     only_for(root, group, staging.read(call.inputs[0])),
                      split_evenly(whole, group.size));
           }};
 }
@@ -244,14 +247,15 @@ Collective scatter(Membership group, const at::Tensor& output, const Tensors& fo
           {output},
           [=](const Collective& call) {
             return Description{c10::str(type_name(call.outputs[0]), ", root ", root),
-                             sizes_of(call.inputs, group),
-                             only_for(root, group, call.outputs[0].nbytes())};
+                               sizes_of(call.inputs, group),
+                               only_for(root, group, call.outputs[0].nbytes())};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const Spans outputs = only_for(root, group, staging.write(call.outputs[0]));
             Spans inputs = staging.read(call.inputs);
             inputs.resize(group.size);
-            exchange(context, staging, moving(CallKind::kScatter, call.outputs[0], root), std::move(inputs), outputs);
+            exchange(context, staging, moving(CallKind::kScatter, call.outputs[0], root),
+                     std::move(inputs), outputs);
           }};
 }
 
@@ -268,11 +272,12 @@ Collective all_to_all(Membership group, const Tensors& outputs, const Tensors& i
           outputs,
           [=](const Collective& call) {
             return Description{type_name(call.inputs[0]), sizes_of(call.inputs, group),
-                             sizes_of(call.outputs, group)};
+                               sizes_of(call.outputs, group)};
           },
           [](const Collective& call, Context& context, Staging& staging) {
             const Spans parts = staging.write(call.outputs);
-            exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]), staging.read(call.inputs), parts);
+            exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]),
+                     staging.read(call.inputs), parts);
           }};
 }
 
@@ -288,16 +293,18 @@ Collective all_to_all_flat(Membership group, const at::Tensor& output, const at:
   check.require(sent[group.rank] == received[group.rank], "this rank's own part has ",
                 sent[group.rank], " bytes in the input but ", received[group.rank],
                 " in the output.");
-  return {
-      kind,
-      device,
-      {input},
-      {output},
-      [=](const Collective& call) { return Description{type_name(call.inputs[0]), sent, received}; },
-      [=](const Collective& call, Context& context, Staging& staging) {
-        const Spans parts = split_at(staging.write(call.outputs[0]), received);
-        exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]), split_at(staging.read(call.inputs[0]), sent), parts);
-      }};
+  return {kind,
+          device,
+          {input},
+          {output},
+          [=](const Collective& call) {
+            return Description{type_name(call.inputs[0]), sent, received};
+          },
+          [=](const Collective& call, Context& context, Staging& staging) {
+            const Spans parts = split_at(staging.write(call.outputs[0]), received);
+            exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]),
+                     split_at(staging.read(call.inputs[0]), sent), parts);
+          }};
 }
 
 }  // namespace pytorch_mpi::collectives

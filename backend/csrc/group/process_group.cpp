@@ -64,8 +64,7 @@ Handle ProcessGroup::transfer(OperationKind kind, const Tensors& tensors, std::o
   const c10::Device device = is_send ? check.tensors(tensors, {}) : check.tensors({}, tensors);
   if (peer) check.rank(is_send ? "destination" : "source", *peer, membership());
   if (settings_.log) log_path(kind, device);
-  return track(
-      transfers_->post(kind, only(tensors), peer.value_or(kAnySource), tag, timeout_));
+  return track(transfers_->post(kind, only(tensors), peer.value_or(kAnySource), tag, timeout_));
 }
 
 Handle ProcessGroup::track(c10::intrusive_ptr<Work> work) {

@@ -22,9 +22,9 @@ class ProcessGroup final : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return collectives_started_; }
   void setTimeout(Duration timeout) PYTORCH_MPI_OVERRIDE_IF_PRESENT { timeout_ = timeout; }
   void abort() PYTORCH_MPI_OVERRIDE_IF_PRESENT {
- queue_->abort();
- transfers_->abort();
- }
+    queue_->abort();
+    transfers_->abort();
+  }
 
   Handle barrier(const c10d::BarrierOptions& options) override;
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;

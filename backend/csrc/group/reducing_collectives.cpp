@@ -73,7 +73,11 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
 
 Call reduction(CallKind kind, const at::Tensor& tensor, const ReduceOp& op, Span input, Span output,
                int root = Signature::kNoRoot) {
-  return {{kind, type_code(tensor), translate(op).operation, root}, input, output, {}, {},
+  return {{kind, type_code(tensor), translate(op).operation, root},
+          input,
+          output,
+          {},
+          {},
           *kernel_for(tensor, op)};
 }
 
@@ -106,7 +110,11 @@ at::Tensor gather_rows(Context& context, Staging& staging, const at::Tensor& par
   });
   staging.hold(part);
   staging.hold(whole);
-  context.run({{CallKind::kSparseAllReduce, type_code(part), operation}, {}, {}, Spans(context.size(), staging.read(part)), staging.write(places)});
+  context.run({{CallKind::kSparseAllReduce, type_code(part), operation},
+               {},
+               {},
+               Spans(context.size(), staging.read(part)),
+               staging.write(places)});
   return whole;
 }
 
@@ -125,7 +133,9 @@ void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor, bo
     size_t digits = 0;
     rows.push_back(std::stoll(text, &digits));
     if (text.substr(digits) == shape) continue;
-    throw CommunicationError(c10::str("the ranks' calls differ: ", name_ranks({context.members.world_rank(rows.size() - 1)}), " has ", text, ", and this rank has ", own, "."));
+    throw CommunicationError(c10::str(
+        "the ranks' calls differ: ", name_ranks({context.members.world_rank(rows.size() - 1)}),
+        " has ", text, ", and this rank has ", own, "."));
   }
   const Operation operation = average ? Operation::kAverage : Operation::kSum;
   indices = gather_rows(context, staging, indices, rows, operation);
@@ -240,7 +250,8 @@ Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const T
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Span result = staging.write(call.outputs[i]);
               const Span whole = staging.read(contribution(call.inputs[i], op, staging));
-              scatter_reduced(context, staging, call.inputs[i], op, split_evenly(whole, context.size()), result);
+              scatter_reduced(context, staging, call.inputs[i], op,
+                              split_evenly(whole, context.size()), result);
               staging.finish();
             }
           }};

@@ -114,7 +114,8 @@ void TransferQueue::with_mailbox(Action action) {
     auto& transfer = static_cast<TensorTransfer&>(*each);
     auto handle = std::move(transfer.handle);
     transfer.drop_tensor();  // The handle has it too.
-    handle->settle(transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error) : nullptr);
+    handle->settle(transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error)
+                                  : nullptr);
     handles.push_back(std::move(handle));
   }
   ended.clear();

@@ -36,8 +36,9 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
 
   Meeting meeting(members, timeout);
-  const std::vector<Greeting> greetings = meeting.exchange_values(Greeting{
-      runtime::machine(), runtime::new_address(), memory ? memory->address() : SharedMemory::Address{}});
+  const std::vector<Greeting> greetings =
+      meeting.exchange_values(Greeting{runtime::machine(), runtime::new_address(),
+                                       memory ? memory->address() : SharedMemory::Address{}});
   std::vector<int> addresses;
   for (const Greeting& greeting : greetings) {
     topology.machines.push_back(greeting.machine);
@@ -56,7 +57,8 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   members.set_addresses(addresses);
   for_transfers = std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses);
   if (!topology.shares_memory) {
-    for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses);
+    for_collectives =
+        std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses);
     return;
   }
   memory->stop_offering();
