@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import launcher_detection, world
+from pytorch_mpi import launcher_detection, quantization_hooks, world
 
 _ORDINARY_SPELLING = "cpu:mpi"
 _MODULES_WITH_COPIES = (
@@ -180,10 +180,12 @@ def _asking_ours_first(original: Original) -> Original:
 
 
 def _check_comm_hook(original: Original, call: Arguments) -> Any:
-    """PyTorch knows its bfloat16 hooks by name, and refuses them wherever NCCL is missing."""
+    if call["self"].process_group.name() != "mpi":
+        return original(**call)
+    quantization_hooks.adapt()
+    # PyTorch knows its bfloat16 hooks by name, and refuses them wherever NCCL is missing.
     hook = call["hook"]
-    is_bfloat16 = getattr(hook, "__name__", "").startswith("bf16_compress")
-    if is_bfloat16 and call["self"].process_group.name() == "mpi":
+    if getattr(hook, "__name__", "").startswith("bf16_compress"):
         call["hook"] = functools.update_wrapper(functools.partial(hook), hook)
         call["hook"].__name__ = "hook"
     return original(**call)

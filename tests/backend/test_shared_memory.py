@@ -15,7 +15,7 @@ from random_cases import all_gather_single
 pytestmark = pytest.mark.ranks(3)
 
 # Either side of each size at which a piece takes another way, or becomes two.
-LENGTHS = [size + more for size in (80, 16 << 10, 128 << 10, 3 << 19) for more in (-1, 0, 1)]
+LENGTHS = [size + more for size in (80, 64 << 10, 128 << 10, 3 << 19) for more in (-1, 0, 1)]
 
 
 def shared_files():

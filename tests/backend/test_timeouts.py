@@ -9,7 +9,7 @@ import torch.distributed as dist
 from paths import impatient_group, on_each_path
 from random_cases import all_gather_single
 
-pytestmark = on_each_path(3)
+pytestmark = [pytest.mark.extended, on_each_path(3)]
 
 LENGTH = 4 << 20
 

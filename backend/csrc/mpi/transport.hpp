@@ -29,7 +29,7 @@ class MpiTransport final : public Transport {
   bool progress(Landing& landing) override;
 
  private:
-  static constexpr size_t kLargestEnclosed = 16 << 10;
+  static constexpr size_t kLargestEnclosed = 64 << 10;
   // For each peer. They bound the buffers, and the requests that MPI has to test.
   static constexpr size_t kMessagesOutgoing = 4;
   static constexpr size_t kPayloadsIncoming = 2;
