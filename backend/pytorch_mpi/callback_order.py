@@ -21,6 +21,7 @@ Method = Callable[..., Any]
 _handles: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
+@functools.cache
 def install(native: ModuleType) -> None:
     get_future = dist.Work.get_future
 

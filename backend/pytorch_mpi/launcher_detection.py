@@ -10,7 +10,7 @@ _IDENTITY = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
 def claim_rank() -> None:
     """Tell this process's children that the rank in their environment is taken."""
     if identity := _identity():
-        os.environ[_CLAIM] = identity
+        os.environ[_CLAIM] = f"{os.getpid()}:{identity}"
 
 
 def unavailable_reason(world_size: int = -1) -> str | None:
@@ -19,7 +19,8 @@ def unavailable_reason(world_size: int = -1) -> str | None:
     `world_size` is the size that the program itself states, if it does.
     """
     # MPI_Init would hang: https://github.com/open-mpi/ompi/issues/12027
-    if os.environ.get(_CLAIM) == _identity():
+    owner, _, claimed = os.environ.get(_CLAIM, "").partition(":")
+    if owner and owner != str(os.getpid()) and claimed == _identity():
         return (
             "This process was started by a rank of an MPI job, and cannot take that rank's place. "
             "Communicate from the rank itself, or use another backend here."

@@ -1,13 +1,14 @@
 """Collectives that a future's callback starts run in the same order on every rank."""
 
 import random
+import threading
 import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from paths import on_each_path
+from paths import impatient_group, on_each_path
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as default
 from torch.distributed.algorithms.ddp_comm_hooks import (
@@ -102,3 +103,52 @@ def test_callbacks_keep_their_place_whichever_rank_is_late(path, added):
             futures = [*map(follow, futures, tensors[:, 1:])]
         torch.futures.wait_all(futures)
         assert tensors.flatten().tolist() == [3 * index for index in range(12)]
+
+
+def test_callbacks_keep_their_place_in_any_program(path):
+    program, delays = random.Random(0), random.Random(dist.get_rank())
+    tensors, futures = torch.arange(600.0).view(-1, 1), []
+    unused = iter(tensors)
+
+    def starting(own):
+        return lambda _: [dist.all_reduce(tensor) for tensor in own]
+
+    for _ in range(300):
+        time.sleep(delays.choice([0, 0, 0, 0, 0.003]))
+        if not futures or program.random() < 0.4:
+            futures.append(dist.all_reduce(next(unused), async_op=True).get_future())
+        else:
+            own = [next(unused) for _ in range(program.randrange(3))]
+            futures.append(program.choice(futures[-5:]).then(starting(own)))
+    torch.futures.wait_all(futures)
+    used = int(next(unused))
+    assert tensors[:used].flatten().tolist() == [3 * index for index in range(used)]
+
+
+def test_a_late_callback_does_not_wait_for_later_calls(path):
+    rank, group, tensor = dist.get_rank(), impatient_group([0, 1]), torch.ones(1)
+    if rank == 0:
+        first = dist.all_reduce(tensor, group=group, async_op=True)
+        later = dist.barrier(group, async_op=True)
+        dist.send(first.get_future().then(lambda done: 10 * done.value()[0]).wait(), 1, group)
+        later.wait()
+    if rank == 1:
+        time.sleep(0.3)
+        dist.all_reduce(tensor, group=group)
+        dist.recv(tensor, 0, group)
+        dist.barrier(group)
+        assert tensor.item() == 20
+
+
+def test_a_call_behind_a_callback_that_waits_for_it_times_out(path):
+    rank, group, has_returned = dist.get_rank(), impatient_group([0, 1]), threading.Event()
+    if rank == 0:
+        future = dist.barrier(group, async_op=True).get_future().then(lambda _: has_returned.wait())
+        time.sleep(0.6)
+        with pytest.raises(dist.DistBackendError, match="2 s waiting for a future's callback"):
+            dist.barrier(group)
+        has_returned.set()
+        future.wait()
+    if rank == 1:
+        time.sleep(0.3)
+        dist.barrier(group)

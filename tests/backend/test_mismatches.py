@@ -1,5 +1,6 @@
 """Ranks whose calls differ get an error that names both, with no debugging setting."""
 
+import contextlib
 import re
 from datetime import timedelta
 
@@ -109,3 +110,21 @@ def test_splits_that_do_not_fit_never_deliver_stale_bytes(path):
     odd = "all_to_all(396 bytes to rank 0 and 0 from it, of float32)"
     with raises_naming(usual, odd, 2):
         dist.all_to_all_single(torch.ones(sum(splits[0])), torch.ones(99), *splits, group)
+
+
+@pytest.mark.parametrize("length", [4, PIECES])
+def test_a_message_of_another_type_is_refused_unless_one_side_has_plain_bytes(path, length):
+    group, is_receiver = group_of(2)
+    if not group:
+        return
+    tensor = torch.ones(length, dtype=torch.float16)
+    refused = pytest.raises(RuntimeError, match="of float16, and the receiving tensor of bfloat16")
+    if is_receiver:
+        with refused:
+            dist.recv(tensor.bfloat16(), 0, group)
+        dist.recv(tensor.zero_().view(torch.uint8), 0, group)
+        assert tensor.eq(1).all()
+    else:
+        with refused if length == PIECES else contextlib.nullcontext():
+            dist.send(tensor, 1, group)
+        dist.send(tensor, 1, group)

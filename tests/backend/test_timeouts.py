@@ -67,3 +67,19 @@ def test_a_group_that_a_rank_was_late_for_can_be_made_again(path):
     tensor = torch.tensor([10 ** dist.get_rank()])
     dist.all_reduce(tensor, group=dist.new_group(timeout=timedelta(seconds=30)))
     assert tensor.item() == 111
+
+
+def test_a_coalesced_handle_raises_only_when_no_part_is_under_way(path):
+    rank, group, tensors = dist.get_rank(), impatient_group(), torch.zeros(2, 1)
+    if rank == 0:
+        group._start_coalescing(tensors.device)
+        for tag, tensor in enumerate(tensors):
+            group.recv([tensor], 1, tag)
+        with times_out():
+            group._end_coalescing(tensors.device).wait()
+    dist.barrier()
+    if rank == 1:
+        dist.send(torch.ones(1), 0, group, tag=1)
+    dist.barrier()
+    time.sleep(0.3)
+    assert not tensors.any()

@@ -9,7 +9,8 @@ constexpr size_t kPieceWords = 16;
 
 struct WordsTransfer final : Transfer {
   WordsTransfer(bool is_send, int peer, int tag, Words words)
-      : Transfer(is_send, peer, tag, words.size() * sizeof(Word), std::chrono::nanoseconds(1)),
+      : Transfer(is_send, peer, tag, words.size() * sizeof(Word), kBytes,
+                 std::chrono::nanoseconds(1)),
         words(std::move(words)) {}
 
   bool is_ready() override { return true; }
@@ -25,7 +26,7 @@ using Posted = std::shared_ptr<WordsTransfer>;
 struct PostOffice {
   PostOffice(int size, unsigned seed) : job(size, Path::kNetwork, seed), random(seed) {
     for (Rank& rank : job.ranks) {
-      mailboxes.emplace_back(rank.members, *rank.transport, kPieceWords * sizeof(Word));
+      mailboxes.emplace_back(rank.members, *rank.transport, kPieceWords * sizeof(Word), nullptr);
     }
   }
 
@@ -139,8 +140,23 @@ TEST_CASE("a receive that times out at any step is not written to, and strands n
     const Posted again = office.post(1, false, 0, 0, Words(words.size()));
     office.settle();
     CHECK(send->has_ended);
-    if (again->has_ended) CHECK(again->words == words);
+    // The message reaches one of the two, or someone learns that it is lost.
+    if (receive->error && !send->error) CHECK(again->has_ended);
+    if (again->has_ended && !again->error) CHECK(again->words == words);
   }
+}
+
+TEST_CASE("a long transfer does not hold up a later one") {
+  PostOffice office(2, 1);
+  Posted receives[2];
+  for (const int tag : {0, 1}) {
+    const Words words((tag == 0 ? 1000 : 3) * kPieceWords);
+    office.post(0, true, 1, tag, words);
+    receives[tag] = office.post(1, false, 0, tag, words);
+  }
+  office.poll_some(200);
+  CHECK(receives[1]->has_ended);
+  CHECK(!receives[0]->has_ended);
 }
 
 TEST_CASE("a message that is too long is an error, and writes nothing") {

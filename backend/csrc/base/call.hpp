@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <tuple>
 
 #include "base/memory.hpp"
@@ -41,6 +42,8 @@ struct Signature {
            std::tie(other.kind, other.type, other.operation, other.root);
   }
 };
+
+using TypeNamer = std::string (*)(uint8_t type);
 
 struct Kernel {
   // Combines two or more sources from first to last. `result` may be one of them.

@@ -10,8 +10,6 @@
 
 namespace pytorch_mpi {
 
-using TypeNamer = std::string (*)(uint8_t type);
-
 class CallCheck {
  public:
   CallCheck(Members& members, TypeNamer name_type) : members_(members), name_type_(name_type) {}

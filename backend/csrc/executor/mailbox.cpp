@@ -5,11 +5,6 @@ namespace {
 
 constexpr size_t kLargestWhole = 16 << 10;
 
-std::string too_long(size_t bytes) {
-  return "the message has " + std::to_string(bytes) +
-         " bytes, more than the receiving tensor. Give both the same size and type.";
-}
-
 template <typename Map>
 typename Map::mapped_type find(const Map& map, uint32_t id) {
   const auto found = map.find(id);
@@ -18,11 +13,12 @@ typename Map::mapped_type find(const Map& map, uint32_t id) {
 
 }  // namespace
 
-Mailbox::Mailbox(Members& members, Transport& transport, size_t piece_bytes)
+Mailbox::Mailbox(Members& members, Transport& transport, size_t piece_bytes, TypeNamer name_type)
     : members_(members),
       transport_(transport),
       buffers_([this] { transport_.progress(*this); }),
       piece_bytes_(piece_bytes),
+      name_type_(name_type),
       links_(members.size()) {}
 
 void Mailbox::post(Pointer transfer) {
@@ -50,10 +46,12 @@ void Mailbox::move_everything() {
       transport_.release(peer);
     }
   }
-  for (; !matches_.empty() && matches_.front().receive->is_ready(); ++events_) {
+  for (size_t left = matches_.size(); left > 0; --left) {
+    const bool is_ready = matches_.front().receive->is_ready();
     Match match = std::move(matches_.front());
     matches_.pop_front();
-    serve(std::move(match));
+    is_ready ? serve(std::move(match)) : matches_.push_back(std::move(match));
+    events_ += is_ready;
   }
   for (int peer = 0; peer < members_.size(); ++peer) send_next(peer);
 }
@@ -71,7 +69,7 @@ Residence Mailbox::residence_of(Transfer& transfer) const {
 }
 
 std::optional<Piece> Mailbox::room_for(int peer, const Header& header) {
-  const bool is_piece = header.label_as<Label>().kind == Kind::kPiece;
+  const bool is_piece = header.label_as<Label>().kind != Kind::kWhole;
   const Pointer receive = is_piece ? find(links_[peer].receiving, header.call) : nullptr;
   return buffers_.take(header.bytes, receive ? residence_of(*receive) : Residence{});
 }
@@ -97,16 +95,17 @@ void Mailbox::send_next(int peer) {
   // A few at a time, so that one long tensor does not keep the other transfers waiting.
   for (int pieces = 0; pieces < 4 && !link.accepted.empty() && transport_.has_room(peer);
        ++pieces) {
-    const Pointer& send = link.accepted.front();
+    const Pointer send = std::move(link.accepted.front());
+    link.accepted.pop_front();
     if (send->state_ != State::kEnded) send_piece(send);
-    if (send->state_ == State::kEnded) link.accepted.pop_front();
+    if (send->state_ != State::kEnded) link.accepted.push_back(send);
   }
 }
 
 void Mailbox::announce(const Pointer& send) {
   ++events_;
   if (send->bytes > std::min(kLargestWhole, piece_bytes_)) {
-    const Label label{Kind::kOffer, send->tag, send->bytes};
+    const Label label = label_of(Kind::kOffer, *send);
     transport_.send(send->peer, Header::with(send->id_, 0, label), {});
     links_[send->peer].offered.emplace(send->id_, send);
     send->state_ = State::kOffered;
@@ -114,7 +113,7 @@ void Mailbox::announce(const Pointer& send) {
   }
   const Residence on_host{send->device().get(), false, send->timeout};
   const Piece piece = send->bytes ? buffers_.copy_out(next_piece_of(*send), on_host) : Piece{};
-  const Label label{Kind::kWhole, send->tag, send->bytes};
+  const Label label = label_of(Kind::kWhole, *send);
   transport_.send(send->peer, Header::with(send->id_, send->bytes, label), piece);
   end(send);
 }
@@ -122,9 +121,10 @@ void Mailbox::announce(const Pointer& send) {
 void Mailbox::send_piece(const Pointer& send) {
   ++events_;
   const Piece piece = buffers_.copy_out(next_piece_of(*send), residence_of(*send));
-  const Label label{Kind::kPiece, send->tag, send->bytes};
+  const bool is_last = (send->bytes_moved += piece.bytes.size) == send->bytes;
+  const Label label = label_of(is_last ? Kind::kLastPiece : Kind::kPiece, *send);
   transport_.send(send->peer, Header::with(send->id_, piece.bytes.size, label), piece);
-  if ((send->bytes_moved += piece.bytes.size) < send->bytes) return;
+  if (!is_last) return;
   links_[send->peer].offered.erase(send->id_);
   end(send);
 }
@@ -138,7 +138,12 @@ void Mailbox::handle(int peer, const Message& message) {
     return match_announcement(
         {peer, id, next_order_++, label, {content.data, content.data + content.size}});
   }
-  if (label.kind == Kind::kPiece) return receive_piece(peer, message);
+  if (label.kind == Kind::kLastPiece && !links_[peer].receiving.count(id)) {
+    // Its sender takes it for delivered, so the next receive must not take the message after it.
+    return match_announcement({peer, id, next_order_++, label, {}});
+  }
+  if (label.kind == Kind::kPiece || label.kind == Kind::kLastPiece)
+    return receive_piece(peer, message);
   if (label.kind == Kind::kSenderLeft) return forget_offer(peer, id);
 
   Link& link = links_[peer];
@@ -150,7 +155,8 @@ void Mailbox::handle(int peer, const Message& message) {
     return;
   }
   link.offered.erase(id);
-  end(send, label.kind == Kind::kTooLong ? too_long(send->bytes) : "the receiver gave up.");
+  end(send, label.kind == Kind::kMisfit ? misfit(label_of(Kind::kOffer, *send), label)
+                                        : "the receiver gave up.");
 }
 
 void Mailbox::receive_piece(int peer, const Message& message) {
@@ -219,14 +225,18 @@ void Mailbox::serve(Match match) {
   receive->peer = announcement.peer;
   receive->id_ = announcement.id;
   receive->message_bytes_ = announcement.label.bytes;
-  if (receive->message_bytes_ > receive->bytes) {
-    if (is_offer) reply(announcement.peer, Kind::kTooLong, announcement.id);
-    return end(receive, too_long(receive->message_bytes_));
+  if (announcement.label.kind == Kind::kLastPiece) {
+    return end(receive, "the message was lost when an earlier receive gave up on it.");
+  }
+  const std::string error = misfit(announcement.label, label_of(Kind::kAccept, *receive));
+  if (!error.empty()) {
+    if (is_offer) reply(announcement.peer, Kind::kMisfit, announcement.id, *receive);
+    return end(receive, error);
   }
   if (is_offer) {
     receive->state_ = State::kMoving;
     links_[announcement.peer].receiving.emplace(announcement.id, receive);
-    return reply(announcement.peer, Kind::kAccept, announcement.id);
+    return reply(announcement.peer, Kind::kAccept, announcement.id, *receive);
   }
   const Span content{announcement.content.data(), announcement.content.size()};
   if (content.size) {
@@ -236,8 +246,27 @@ void Mailbox::serve(Match match) {
   end(receive);
 }
 
-void Mailbox::reply(int peer, Kind kind, uint32_t id) {
-  links_[peer].replies.push_back(Header::with(id, 0, Label{kind, 0, 0}));
+void Mailbox::reply(int peer, Kind kind, uint32_t id, const Transfer& transfer) {
+  links_[peer].replies.push_back(Header::with(id, 0, label_of(kind, transfer)));
+}
+
+Mailbox::Label Mailbox::label_of(Kind kind, const Transfer& transfer) {
+  return {kind, transfer.tag, transfer.bytes, transfer.type};
+}
+
+// Empty if they fit.
+std::string Mailbox::misfit(const Label& send, const Label& receive) const {
+  const char* remedy = " Give both the same size and type.";
+  if (send.bytes > receive.bytes) {
+    return "the message has " + std::to_string(send.bytes) +
+           " bytes, more than the receiving tensor's " + std::to_string(receive.bytes) + "." +
+           remedy;
+  }
+  if (send.type == receive.type || send.bytes == 0 || send.type == Transfer::kBytes ||
+      receive.type == Transfer::kBytes)
+    return "";
+  return "the message is of " + name_type_(send.type) + ", and the receiving tensor of " +
+         name_type_(receive.type) + "." + remedy;
 }
 
 void Mailbox::check(const Pointer& transfer, Wait& wait) {
@@ -264,12 +293,13 @@ void Mailbox::check(const Pointer& transfer, Wait& wait) {
 void Mailbox::withdraw(const Pointer& transfer) {
   const int peer = transfer->peer;
   if (transfer->is_send) {
-    if (links_[peer].offered.erase(transfer->id_)) reply(peer, Kind::kSenderLeft, transfer->id_);
+    if (links_[peer].offered.erase(transfer->id_))
+      reply(peer, Kind::kSenderLeft, transfer->id_, *transfer);
   } else if (transfer->state_ == State::kUnmatched) {
     unmatched_receives_.remove(transfer->tag, transfer->asked_peer, transfer->order_);
   } else if (transfer->state_ == State::kMoving) {
     links_[peer].receiving.erase(transfer->id_);
-    reply(peer, Kind::kReceiverLeft, transfer->id_);
+    reply(peer, Kind::kReceiverLeft, transfer->id_, *transfer);
   } else {
     const auto match = std::find_if(matches_.begin(), matches_.end(),
                                     [&](const Match& other) { return other.receive == transfer; });

@@ -9,6 +9,7 @@
 #include <exception>
 #include <utility>
 
+#include "base/call.hpp"
 #include "executor/buffers.hpp"
 #include "executor/matching.hpp"
 
@@ -17,8 +18,17 @@ namespace pytorch_mpi {
 // One send or receive. The layer above supplies its memory.
 class Transfer {
  public:
-  Transfer(bool is_send, int peer, int tag, size_t bytes, Clock::duration timeout)
-      : is_send(is_send), asked_peer(peer), peer(peer), tag(tag), bytes(bytes), timeout(timeout) {}
+  // Plain bytes may meet any other type.
+  static constexpr uint8_t kBytes = 0;
+
+  Transfer(bool is_send, int peer, int tag, size_t bytes, uint8_t type, Clock::duration timeout)
+      : is_send(is_send),
+        asked_peer(peer),
+        peer(peer),
+        tag(tag),
+        bytes(bytes),
+        type(type),
+        timeout(timeout) {}
   virtual ~Transfer() = default;
 
   virtual bool is_ready() = 0;  // Whether the memory may be used yet.
@@ -31,6 +41,7 @@ class Transfer {
   std::atomic<int> peer;  // The sender replaces kAnySource.
   const int tag;
   const size_t bytes;
+  const uint8_t type;
   const Clock::duration timeout;
   std::atomic<size_t> bytes_moved{0};
   std::exception_ptr error;
@@ -51,7 +62,7 @@ using Transfers = std::vector<std::shared_ptr<Transfer>>;
 // Not thread-safe. Nothing waits for a peer: poll() moves whatever can move.
 class Mailbox final : private Landing {
  public:
-  Mailbox(Members& members, Transport& transport, size_t piece_bytes);
+  Mailbox(Members& members, Transport& transport, size_t piece_bytes, TypeNamer name_type);
 
   void post(std::shared_ptr<Transfer> transfer);
   // Returns whether anything happened.
@@ -74,7 +85,8 @@ class Mailbox final : private Landing {
     kOffer,
     kAccept,
     kPiece,
-    kTooLong,
+    kLastPiece,
+    kMisfit,
     kSenderLeft,
     kReceiverLeft
   };
@@ -82,6 +94,7 @@ class Mailbox final : private Landing {
     Kind kind;
     int32_t tag;
     uint64_t bytes;
+    uint64_t type;
   };
   // A whole message or an offer.
   struct Announcement {
@@ -98,7 +111,7 @@ class Mailbox final : private Landing {
   struct Link {
     std::deque<Header> replies;
     std::deque<Pointer> unannounced;      // In the order of the calls, in which they must match.
-    std::deque<Pointer> accepted;         // Only the first is moving.
+    std::deque<Pointer> accepted;         // They take turns.
     std::map<uint32_t, Pointer> offered;  // Also the accepted ones.
     std::map<uint32_t, Pointer> receiving;
     std::map<uint32_t, std::pair<int, uint64_t>> unmatched_offers;  // Their tags and orders.
@@ -117,7 +130,9 @@ class Mailbox final : private Landing {
   void match_announcement(Announcement announcement);
   void match_receive(Pointer receive);
   void serve(Match match);
-  void reply(int peer, Kind kind, uint32_t id);
+  void reply(int peer, Kind kind, uint32_t id, const Transfer& transfer);
+  static Label label_of(Kind kind, const Transfer& transfer);
+  std::string misfit(const Label& send, const Label& receive) const;
   void withdraw(const Pointer& transfer);
   void end(const Pointer& transfer, const std::string& error = "");
   bool has_peer_exited(int peer);
@@ -126,6 +141,7 @@ class Mailbox final : private Landing {
   Transport& transport_;
   Buffers buffers_;
   const size_t piece_bytes_;
+  const TypeNamer name_type_;
   uint64_t next_order_ = 0;
   uint64_t events_ = 0;
   std::map<uint64_t, Pointer> under_way_;  // By order.

@@ -40,6 +40,8 @@ class CollectiveQueue::Job final : public Work {
   Staging staging;
   const Duration timeout;
   const std::shared_ptr<CollectiveQueue> queue;
+  // The places of callbacks that were added late. Empty once this job's own callbacks have run.
+  std::optional<std::vector<c10::intrusive_ptr<Work>>> places{std::in_place};
 
  private:
   void await(std::optional<Duration> limit) override {
@@ -64,6 +66,11 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
       c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout);
   std::unique_lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {
+    for (const Work* place = std::exchange(place_, nullptr);
+         place && find(*place) != jobs_.end();) {
+      run_next(lock);
+      lock.lock();
+    }
     jobs_.push_front(job);
     run_next(lock);
     interrupts::raise_if_noticed();
@@ -98,14 +105,21 @@ c10::intrusive_ptr<c10d::Work> CollectiveQueue::behind_later_calls(c10d::Work& w
   Job* job = dynamic_cast<Job*>(&work);
   if (!job) return {};
   CollectiveQueue& queue = *job->queue;
-  {
-    const std::lock_guard lock(queue.mutex_);
-    const bool is_in_callback = queue.runner_ == std::this_thread::get_id();
-    if (is_in_callback || queue.latest_ == job) return {};
-  }
+  const auto is_needed = [&] {
+    return queue.runner_ != std::this_thread::get_id() && queue.latest_ != job && job->places;
+  };
+  if (const std::lock_guard lock(queue.mutex_); !is_needed()) return {};
   // With the same outputs, its future knows their devices.
   Collective nothing{{"mpi:callback", c10d::OpType::UNKNOWN}, at::kCPU, {}, job->result(), {}, {}};
-  return queue.submit(std::move(nothing), job->timeout, compat::Intent::kAsynchronous);
+  const c10::intrusive_ptr<Work> place =
+      c10::make_intrusive<Job>(job->queue, std::move(nothing), job->timeout);
+  const std::lock_guard lock(queue.mutex_);
+  if (!is_needed()) return {};
+  job->places->push_back(place);
+  queue.jobs_.push_back(place);
+  queue.latest_ = place.get();
+  queue.wake_worker_.notify_one();
+  return place;
 }
 
 void CollectiveQueue::close() {
@@ -114,18 +128,47 @@ void CollectiveQueue::close() {
   wake_worker_.notify_one();
 }
 
+CollectiveQueue::Jobs::iterator CollectiveQueue::find(const Work& work) {
+  return std::find_if(jobs_.begin(), jobs_.end(),
+                      [&](const auto& job) { return job.get() == &work; });
+}
+
 void CollectiveQueue::run_until_settled(Work& work) {
-  while (!work.isCompleted()) {
+  for (Stopwatch behind_callback; !work.isCompleted();) {
     std::unique_lock lock(mutex_);
     if (work.isCompleted()) return;
     if (!runner_ || runner_ == std::this_thread::get_id()) {
       run_next(lock);
-    } else if (wake_waiters_.wait_for(lock, Stopwatch::kLongestNap) == std::cv_status::timeout) {
-      lock.unlock();
-      // The runner has to stop too, or it would go on using the tensors.
-      if (is_interrupted()) abort();
+      continue;
+    }
+    const bool is_quiet =
+        wake_waiters_.wait_for(lock, Stopwatch::kLongestNap) == std::cv_status::timeout;
+    lock.unlock();
+    if (!is_quiet || is_executing_) behind_callback = {};
+    const Duration timeout = bounded(static_cast<Job&>(work).timeout);
+    if (is_quiet && is_interrupted()) {
+      give_up(work, "it was interrupted.");
+    } else if (behind_callback.tick() >= timeout) {
+      give_up(work, "timed out after " + in_seconds(timeout) +
+                        " waiting for a future's callback to return. The group's later calls run "
+                        "only then, so a callback must not wait for them.");
     }
   }
+}
+
+// The runner has to stop too: it may be using the tensors, and the group is out of step.
+void CollectiveQueue::give_up(Work& work, const std::string& cause) {
+  abort();
+  std::unique_lock lock(mutex_);
+  const auto unstarted = find(work);
+  if (unstarted == jobs_.end()) return;
+  jobs_.erase(unstarted);  // The caller still holds it.
+  lock.unlock();
+  Job& job = static_cast<Job&>(work);
+  job.settle(
+      backend_error(job.call.kind.name(), std::make_exception_ptr(CommunicationError(cause))));
+  job.mpi_pass.release();
+  job.run_callbacks();
 }
 
 void CollectiveQueue::work_in_background() {
@@ -152,27 +195,48 @@ void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
   c10::intrusive_ptr<Work> work = std::move(jobs_.front());
   jobs_.pop_front();
   const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
+  const Work* const outer_place = std::exchange(place_, nullptr);
   lock.unlock();
 
   Job& job = static_cast<Job&>(*work);
-  job.settle(execute(job));
-  job.mpi_pass.release();
-  if (job.has_future()) {
-    // Taking the lock puts this after a waiter's last look. It need not wait for the callbacks.
-    lock.lock();
-    lock.unlock();
-    wake_waiters_.notify_all();
-    job.run_callbacks();
-  }
+  if (!job.isCompleted()) finish(job, !outer_runner);
 
   lock.lock();
   runner_ = outer_runner;
+  place_ = outer_place;
   const bool worker_has_news = !jobs_.empty() || closed_;
   lock.unlock();
   wake_waiters_.notify_all();
   if (worker_has_news) wake_worker_.notify_one();
 
   Work::retire(std::move(work));
+}
+
+// A late callback need not wait for its place unless it starts a collective. But while another one
+// is on the way to its own place, it must not get in between.
+void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
+  is_executing_ = true;
+  job.settle(execute(job));
+  is_executing_ = false;
+  job.mpi_pass.release();
+  if (!job.has_future()) return;
+  // Taking the lock puts this after a waiter's last look. It need not wait for the callbacks.
+  std::unique_lock lock(mutex_);
+  lock.unlock();
+  wake_waiters_.notify_all();
+  job.run_callbacks();
+
+  lock.lock();
+  auto places = *std::exchange(job.places, std::nullopt);
+  lock.unlock();
+  for (auto& place : places) {
+    if (may_run_late_callbacks && !place->isCompleted()) {
+      place_ = place.get();
+      finish(static_cast<Job&>(*place), true);
+      place_ = nullptr;
+    }
+    Work::retire(std::move(place));
+  }
 }
 
 std::exception_ptr CollectiveQueue::execute(Job& job) {
@@ -202,6 +266,8 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
     return nullptr;
   } catch (const std::exception&) {
     first_failure_ = std::current_exception();
+    // A device's copy cannot be cancelled, so its memory must never become another tensor's.
+    if (context.device) new std::tuple(job.call.inputs, job.call.outputs, job.staging);
     return backend_error(name, first_failure_);
   }
 }

@@ -22,7 +22,8 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
 
   c10::intrusive_ptr<Work> submit(Collective call, Duration timeout, compat::Intent intent);
   // For a callback that is added to `work`'s future only after later calls were made. Returns a
-  // handle that finishes behind those, or null if there are none.
+  // *place* behind those, or null if none is needed. The callback goes on the place's future, which
+  // may finish right after `work`'s. Collectives that it starts run at the place.
   static c10::intrusive_ptr<c10d::Work> behind_later_calls(c10d::Work& work);
   void abort() { executor_.abort(); }
   // Lets the worker end once the queue is empty. It does not wait, because the caller may be on its
@@ -31,9 +32,13 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
 
  private:
   class Job;
+  using Jobs = std::deque<c10::intrusive_ptr<Work>>;
 
+  Jobs::iterator find(const Work& work);
   void run_until_settled(Work& work);
   void run_next(std::unique_lock<std::mutex>& lock);
+  void give_up(Work& work, const std::string& cause);
+  void finish(Job& job, bool may_run_late_callbacks);
   std::exception_ptr execute(Job& job);
   void work_in_background();
 
@@ -44,11 +49,13 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   // These belong to the runner.
   Executor executor_;
   std::exception_ptr first_failure_;
+  const Work* place_ = nullptr;  // Of the callback that is running, if it has not got there yet.
+  std::atomic<bool> is_executing_{false};
 
   std::mutex mutex_;
   std::condition_variable wake_worker_;
   std::condition_variable wake_waiters_;
-  std::deque<c10::intrusive_ptr<Work>> jobs_;
+  Jobs jobs_;
   const Work* latest_ = nullptr;           // Only for comparing.
   std::optional<std::thread::id> runner_;  // It is running a job, or that job's callbacks.
   std::optional<std::thread::id> worker_;

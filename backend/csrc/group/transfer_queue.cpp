@@ -5,7 +5,11 @@
 
 #include <thread>
 
+#include "group/context.hpp"
+
 namespace pytorch_mpi {
+
+static_assert(static_cast<uint8_t>(at::kByte) == Transfer::kBytes);
 
 class TransferQueue::Handle final : public Work {
  public:
@@ -39,7 +43,7 @@ class TransferQueue::Handle final : public Work {
 class TransferQueue::TensorTransfer final : public Transfer {
  public:
   TensorTransfer(at::Tensor tensor, bool is_send, int peer, int tag, Duration timeout, bool direct)
-      : Transfer(is_send, peer, tag, tensor.nbytes(), bounded(timeout)),
+      : Transfer(is_send, peer, tag, tensor.nbytes(), type_code(tensor), bounded(timeout)),
         tensor_(std::move(tensor)),
         staging_(tensor_.device(), direct) {}
 
@@ -64,7 +68,8 @@ class TransferQueue::TensorTransfer final : public Transfer {
 TransferQueue::TransferQueue(std::shared_ptr<Connection> connection, Settings settings)
     : connection_(std::move(connection)),
       settings_(settings),
-      mailbox_(connection_->members, *connection_->for_transfers, settings.chunk_bytes) {}
+      mailbox_(connection_->members, *connection_->for_transfers, settings.chunk_bytes, name_type) {
+}
 
 c10::intrusive_ptr<Work> TransferQueue::post(OperationKind kind, const at::Tensor& tensor, int peer,
                                              int tag, Duration timeout) {
@@ -97,6 +102,7 @@ void TransferQueue::close() {
 template <typename Action>
 void TransferQueue::with_mailbox(Action action) {
   Transfers ended;
+  bool has_failed = false;
   if (const auto pass = runtime::mpi_gate().enter()) {
     const std::lock_guard lock(mutex_);
     if (failure_) return;
@@ -106,6 +112,7 @@ void TransferQueue::with_mailbox(Action action) {
     } catch (const std::exception&) {
       failure_ = std::current_exception();
       mailbox_.fail_all(failure_);
+      has_failed = true;
     }
     ended = mailbox_.take_ended();
   }
@@ -113,6 +120,8 @@ void TransferQueue::with_mailbox(Action action) {
   for (const auto& each : ended) {
     auto& transfer = static_cast<TensorTransfer&>(*each);
     auto handle = std::move(transfer.handle);
+    // A device's copy cannot be cancelled, so its memory must never become another tensor's.
+    if (has_failed && transfer.device()) new auto(handle);
     transfer.drop_tensor();  // The handle has it too.
     handle->settle(transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error)
                                   : nullptr);

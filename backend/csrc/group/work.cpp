@@ -34,7 +34,11 @@ class JoinedWork final : public Work {
 
  private:
   void await(std::optional<Duration> limit) override {
-    for (const auto& part : parts_) part->wait(limit.value_or(kNoTimeout));
+    // Also after one has failed, so that none goes on using its tensor.
+    for (const auto& part : parts_) {
+      if (!part->isCompleted()) part->await(limit);
+      if (!part->isCompleted()) return;  // Interrupted.
+    }
     for (Backoff backoff; !isCompleted();) backoff.pause();
   }
 

@@ -39,9 +39,10 @@ class Work : public c10d::Work {
   static void retire(c10::intrusive_ptr<Work> work);
   bool has_future() const { return has_future_; }
 
- protected:
   // Returns once settled, helping if it can. Throws if `limit` passes first.
   virtual void await(std::optional<Duration> limit) = 0;
+
+ protected:
   // Called when it appears that no thread is going to help.
   virtual void proceed_unattended() {}
   // Lets go of what only the running operation needed.
