@@ -4,6 +4,8 @@ The extension runs them right after the future's own collective. That is their p
 was added before the group's next call. One that is added later must come after the calls made in
 between, as it does on a rank whose future was already done. PyTorch does not tell a backend when a
 callback is added, so the methods that add one are wrapped.
+
+What a callback starts on any other group cannot be kept in order, but is checked: see turns.hpp.
 """
 
 import functools
@@ -39,6 +41,7 @@ def install(native: ModuleType) -> None:
 def _in_order(add: Method, native: ModuleType) -> Method:
     @functools.wraps(add)
     def wrapped(future: Any, callback: Method) -> Any:
+        callback = _in_its_turn(callback, native)
         work = _handles.get(future)
         if work is None or future.done():
             return add(future, callback)
@@ -51,3 +54,16 @@ def _in_order(add: Method, native: ModuleType) -> Method:
         return result
 
     return wrapped
+
+
+def _in_its_turn(callback: Method, native: ModuleType) -> Method:
+    turn = native.take_turn()
+
+    def run(future: Any) -> Any:
+        outer = native.swap_turn(turn)
+        try:
+            return callback(future)
+        finally:
+            native.swap_turn(outer)
+
+    return run

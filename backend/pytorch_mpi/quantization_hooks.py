@@ -20,7 +20,10 @@ class _Distributed:
             return dist.all_gather(outputs, own, **options)
         # PyTorch 2.13 renamed it.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        return gather(own.new_empty(len(outputs), *own.shape), own, **options)
+        stacked = own.new_empty(len(outputs), *own.shape)
+        # They read the list too.
+        outputs[:] = stacked.unbind()
+        return gather(stacked, own, **options)
 
 
 def adapt() -> None:

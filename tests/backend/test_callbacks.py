@@ -55,6 +55,10 @@ def mending_the_batched_hook():
     return mock.patch.object(powerSGD_hook, "_orthogonalize", orthogonalize)
 
 
+def flattened(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("name", HOOKS)
 def test_a_ddp_hook_gives_every_rank_the_same_gradients(path, name):
@@ -66,14 +70,19 @@ def test_a_ddp_hook_gives_every_rank_the_same_gradients(path, name):
     torch.manual_seed(dist.get_rank())
     for _ in range(8 if name == "powerSGD" else 3):
         model.zero_grad()
+        batch = torch.randn(4, 512)
+        exact = flattened(torch.autograd.grad(model(batch).square().sum(), model.parameters()))
+        dist.all_reduce(exact, dist.ReduceOp.AVG)
         with mending_the_batched_hook():
-            wrapped(torch.randn(4, 512)).square().sum().backward()
-        own = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+            wrapped(batch).square().sum().backward()
+        own = flattened(parameter.grad for parameter in model.parameters())
         first = own.clone()
         dist.broadcast(first, 0)
         assert own.isfinite().all()
         assert own.any()
         assert torch.equal(own, first)
+        if "powerSGD" not in name:  # Its approximation has rank one.
+            assert (own - exact).norm() < 0.25 * exact.norm()
 
 
 @pytest.mark.parametrize("added", ["at once", "after later calls"])
@@ -152,3 +161,27 @@ def test_a_call_behind_a_callback_that_waits_for_it_times_out(path):
     if rank == 1:
         time.sleep(0.3)
         dist.barrier(group)
+
+
+@pytest.mark.parametrize("late_ranks", [[], [0], [0, 1, 2]], ids=["none", "one", "all"])
+def test_ranks_on_which_a_callback_ran_at_different_points_get_an_error(path, late_ranks):
+    """Both calls have one shape, so nothing else would show that they were swapped."""
+    group, gate = impatient_group(), torch.futures.Future()
+    from_callback, from_program = torch.ones(1), torch.full([1], 10.0)
+    future = torch.futures.collect_all([dist.barrier(async_op=True).get_future(), gate])
+    future = future.then(lambda _: dist.all_reduce(from_callback, group=group))
+
+    def call_both():
+        if dist.get_rank() in late_ranks:
+            dist.all_reduce(from_program, group=group)
+        gate.set_result(None)
+        future.wait()
+        if dist.get_rank() not in late_ranks:
+            dist.all_reduce(from_program, group=group)
+
+    if late_ranks == [0]:
+        with pytest.raises(RuntimeError, match=r"rank 0 called .* 1 of the group's later calls"):
+            call_both()
+    else:
+        call_both()
+        assert (from_callback.item(), from_program.item()) == (3, 30)

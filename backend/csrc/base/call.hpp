@@ -35,11 +35,12 @@ struct Signature {
   CallKind kind = CallKind::kBarrier;
   uint8_t type = kNoType;
   Operation operation = Operation::kNone;
+  uint8_t overtaken_by = 0;  // The calls that ran while this one's callback waited for its future.
   int32_t root = kNoRoot;
 
   bool operator==(const Signature& other) const {
-    return std::tie(kind, type, operation, root) ==
-           std::tie(other.kind, other.type, other.operation, other.root);
+    return std::tie(kind, type, operation, overtaken_by, root) ==
+           std::tie(other.kind, other.type, other.operation, other.overtaken_by, other.root);
   }
 };
 

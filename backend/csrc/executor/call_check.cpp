@@ -94,7 +94,9 @@ std::string CallCheck::describe(const Signature& signature, const std::string& s
   if (signature.root != Signature::kNoRoot) {
     text += ", root " + std::to_string(members_.world_rank(signature.root));
   }
-  return text + ")";
+  if (signature.overtaken_by == 0) return text + ")";
+  return text + ") from a future's callback, which " + std::to_string(signature.overtaken_by) +
+         " of the group's later calls had overtaken";
 }
 
 std::string CallCheck::describe(const Label& label, int peer) const {

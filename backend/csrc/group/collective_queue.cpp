@@ -39,6 +39,7 @@ class CollectiveQueue::Job final : public Work {
   Collective call;
   Staging staging;
   const Duration timeout;
+  Turn turn = take_turn();
   const std::shared_ptr<CollectiveQueue> queue;
   // The places of callbacks that were added late. Empty once this job's own callbacks have run.
   std::optional<std::vector<c10::intrusive_ptr<Work>>> places{std::in_place};
@@ -246,8 +247,9 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
     return backend_error(c10::str(name, " cannot run in this group, where an earlier call"),
                          first_failure_);
   }
-  Context context{connection_->members, connection_->topology, executor_,
-                  job.staging.device().get(), job.timeout};
+  Context context{
+      connection_->members,       connection_->topology, executor_,
+      job.staging.device().get(), job.timeout,           recent_turns_.add(std::move(job.turn))};
   try {
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "group/collective.hpp"
+#include "group/turns.hpp"
 #include "mpi/connection.hpp"
 #include "torch_compat.hpp"
 
@@ -49,6 +50,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   // These belong to the runner.
   Executor executor_;
   std::exception_ptr first_failure_;
+  RecentTurns recent_turns_;
   const Work* place_ = nullptr;  // Of the callback that is running, if it has not got there yet.
   std::atomic<bool> is_executing_{false};
 

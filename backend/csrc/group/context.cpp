@@ -12,12 +12,13 @@ Span bytes_of(T* items, size_t count) {
 
 void Context::run(Call call) const {
   call.device = device;
+  call.signature.overtaken_by = overtaken_by;
   executor.start(call, choose(call, rank(), topology), bounded(timeout));
   executor.finish();
 }
 
 std::vector<std::string> Context::all_gather_text(CallKind kind, std::string text) const {
-  const Context on_host{members, topology, executor, nullptr, timeout};
+  const Context on_host{members, topology, executor, nullptr, timeout, overtaken_by};
   uint64_t length = text.size();
   std::vector<uint64_t> lengths(size());
   on_host.run({{kind},

@@ -13,6 +13,7 @@ struct Context {
   Executor& executor;
   DeviceMemory* device;
   Duration timeout;
+  uint8_t overtaken_by;
 
   int rank() const { return members.rank(); }
   int size() const { return members.size(); }

@@ -73,7 +73,7 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
 
 Call reduction(CallKind kind, const at::Tensor& tensor, const ReduceOp& op, Span input, Span output,
                int root = Signature::kNoRoot) {
-  return {{kind, type_code(tensor), translate(op).operation, root},
+  return {{kind, type_code(tensor), translate(op).operation, /*overtaken_by=*/0, root},
           input,
           output,
           {},
