@@ -69,6 +69,7 @@ PYBIND11_MODULE(_C, module) {
       .def("_set_default_timeout", &ProcessGroup::setTimeout)
       .def("_get_sequence_number_for_group", &ProcessGroup::getSequenceNumberForGroup);
   module.def("behind_later_calls", CollectiveQueue::behind_later_calls, WithoutGil());
+  module.def("catch_up_with_callback", CollectiveQueue::catch_up_with_callback, WithoutGil());
   module.def("take_turn", take_turn);
   module.def("swap_turn", [](Turn turn) { return std::exchange(turn_of_running_callback, turn); });
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),

@@ -8,6 +8,7 @@ callback is added, so the methods that add one are wrapped.
 What a callback starts on any other group cannot be kept in order, but is checked: see turns.hpp.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import ModuleType
@@ -19,8 +20,8 @@ import torch.distributed as dist
 
 Method = Callable[..., Any]
 
-# The handle that a future comes from, directly or through `then`.
-_handles: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+# The handle that a future comes from, and through how many calls of `then`.
+_handles: WeakKeyDictionary[Any, tuple[Any, int]] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -30,30 +31,53 @@ def install(native: ModuleType) -> None:
     @functools.wraps(get_future)
     def remembering(work: Any) -> Any:
         future = get_future(work)
-        _handles[future] = work
+        _handles[future] = work, 0
         return future
 
     dist.Work.get_future = remembering
+    torch._C.Future.wait = _catching_up(torch._C.Future.wait, native)
     for name in ("then", "add_done_callback"):
-        setattr(torch._C.Future, name, _in_order(getattr(torch._C.Future, name), native))
+        add = _in_order(getattr(torch._C.Future, name), native)
+        setattr(torch._C.Future, name, _catching_up(add, native))
+
+
+def _catching_up(method: Method, native: ModuleType) -> Method:
+    """Let a callback find the futures done that were made before it was added."""
+
+    @functools.wraps(method)
+    def wrapped(future: Any, *arguments: Any) -> Any:
+        if not future.done():
+            native.catch_up_with_callback()
+        return method(future, *arguments)
+
+    return wrapped
 
 
 def _in_order(add: Method, native: ModuleType) -> Method:
     @functools.wraps(add)
     def wrapped(future: Any, callback: Method) -> Any:
         callback = _in_its_turn(callback, native)
-        work = _handles.get(future)
-        if work is None or future.done():
+        if future not in _handles or future.done():
             return add(future, callback)
-        if later := native.behind_later_calls(work):
-            work, result = later, add(later.get_future(), lambda _: callback(future))
+        work, depth = _handles[future]
+        if place := native.behind_later_calls(work, depth):
+            work, depth = place, 0
+            result = add(place.get_future(), lambda _: callback(_synchronized(future)))
         else:
             result = add(future, callback)
         if result is not None:
-            _handles[result] = work
+            _handles[result] = work, depth + 1
         return result
 
     return wrapped
+
+
+def _synchronized(future: Any) -> Any:
+    """Make the current streams wait for the future's, as PyTorch does for its own callbacks."""
+    if future.done():
+        with contextlib.suppress(Exception):  # Its error is for the callback to find.
+            future.wait()
+    return future
 
 
 def _in_its_turn(callback: Method, native: ModuleType) -> Method:

@@ -116,22 +116,89 @@ def test_callbacks_keep_their_place_whichever_rank_is_late(path, added):
 
 def test_callbacks_keep_their_place_in_any_program(path):
     program, delays = random.Random(0), random.Random(dist.get_rank())
-    tensors, futures = torch.arange(600.0).view(-1, 1), []
+    tensors, futures, inner_futures = torch.arange(900.0).view(-1, 1), [], []
     unused = iter(tensors)
 
-    def starting(own):
-        return lambda _: [dist.all_reduce(tensor) for tensor in own]
+    def any_callback(depth=0):
+        own = [next(unused) for _ in range(program.randrange(3))]
+        earlier, kind = program.choice(futures[-5:]), program.choice(["plain", "waits", "adds"])
+        inner = any_callback(depth + 1) if kind == "adds" and depth < 2 else None
+
+        def callback(_):
+            if kind == "waits":
+                earlier.wait()
+            if inner:
+                inner_futures.append(earlier.then(inner))
+            for tensor in own:
+                dist.all_reduce(tensor)
+
+        return callback
 
     for _ in range(300):
         time.sleep(delays.choice([0, 0, 0, 0, 0.003]))
         if not futures or program.random() < 0.4:
             futures.append(dist.all_reduce(next(unused), async_op=True).get_future())
         else:
-            own = [next(unused) for _ in range(program.randrange(3))]
-            futures.append(program.choice(futures[-5:]).then(starting(own)))
+            futures.append(program.choice(futures[-5:]).then(any_callback()))
     torch.futures.wait_all(futures)
+    for future in inner_futures:
+        future.wait()
     used = int(next(unused))
     assert tensors[:used].flatten().tolist() == [3 * index for index in range(used)]
+
+
+@pytest.mark.parametrize("callback", ["adds another", "waits", "is on a combined future"])
+def test_a_late_callback_comes_behind_the_calls_made_before_it(path, callback):
+    """Rank 1 adds it when all futures are done, and the others when none is."""
+    tensors = torch.tensor([[1.0], [10.0], [100.0], [1000.0]])
+
+    def reduce_last(_):
+        dist.all_reduce(tensors[3])
+
+    dist.barrier()
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+    first, second, third = (dist.all_reduce(t, async_op=True).get_future() for t in tensors[:3])
+    if dist.get_rank() == 1:
+        third.wait()
+    if callback == "adds another":
+        first.then(lambda _: second.then(reduce_last)).wait().wait()
+    elif callback == "waits":
+        first.then(lambda _: reduce_last(torch.futures.wait_all([second, third]))).wait()
+    else:
+        torch.futures.collect_all([first]).then(reduce_last).wait()
+    assert tensors.flatten().tolist() == [3, 30, 300, 3000]
+
+
+def test_callbacks_on_branches_of_a_future_run_in_the_order_of_adding(path):
+    tensors = torch.tensor([[1.0], [10.0], [100.0]])
+    dist.barrier()
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+    root = dist.barrier(async_op=True).get_future()
+    if dist.get_rank() == 1:
+        root.wait()
+    first = root.then(lambda _: dist.all_reduce(tensors[0]))
+    second = root.then(lambda _: dist.all_reduce(tensors[1]))
+    third = first.then(lambda _: dist.all_reduce(tensors[2]))
+    torch.futures.wait_all([second, third])
+    assert tensors.flatten().tolist() == [3, 30, 300]
+
+
+def test_a_callback_may_wait_for_a_batch_that_ended_with_its_own_transfer(path):
+    group, cpu, tensors = dist.group.WORLD, torch.device("cpu"), torch.zeros(2, 1)
+    for _ in range(5):
+        if dist.get_rank() == 0:
+            future = group.recv([tensors[0]], 1, 0).get_future()
+            group._start_coalescing(cpu)
+            group.recv([tensors[1]], 1, 1)
+            batch = group._end_coalescing(cpu)
+            assert future.then(lambda _, batch=batch: batch.wait()).wait()
+            assert tensors.flatten().tolist() == [1, 2]
+        if dist.get_rank() == 1:
+            time.sleep(0.05)
+            for work in [dist.isend(torch.tensor([tag + 1.0]), 0, tag=tag) for tag in (0, 1)]:
+                work.wait()
 
 
 def test_a_late_callback_does_not_wait_for_later_calls(path):

@@ -16,6 +16,8 @@ constexpr int64_t kMostElementsLeft = 1 << 20;
 // A caller that is going to wait has begun to by then.
 constexpr std::chrono::microseconds kReturnsToWaitWithin{50};
 
+thread_local CollectiveQueue* running_queue = nullptr;
+
 bool is_small(const Collective& call) {
   int64_t elements = 0;
   for (const at::Tensor& input : call.inputs) elements += input.numel();
@@ -41,6 +43,7 @@ class CollectiveQueue::Job final : public Work {
   const Duration timeout;
   Turn turn = take_turn();
   const std::shared_ptr<CollectiveQueue> queue;
+  int chained_callbacks = 0;
   // The places of callbacks that were added late. Empty once this job's own callbacks have run.
   std::optional<std::vector<c10::intrusive_ptr<Work>>> places{std::in_place};
 
@@ -67,11 +70,7 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
       c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout);
   std::unique_lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {
-    for (const Work* place = std::exchange(place_, nullptr);
-         place && find(*place) != jobs_.end();) {
-      run_next(lock);
-      lock.lock();
-    }
+    catch_up(lock);
     jobs_.push_front(job);
     run_next(lock);
     interrupts::raise_if_noticed();
@@ -102,25 +101,38 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeo
   return job;
 }
 
-c10::intrusive_ptr<c10d::Work> CollectiveQueue::behind_later_calls(c10d::Work& work) {
+c10::intrusive_ptr<c10d::Work> CollectiveQueue::behind_later_calls(c10d::Work& work, int depth) {
   Job* job = dynamic_cast<Job*>(&work);
   if (!job) return {};
   CollectiveQueue& queue = *job->queue;
-  const auto is_needed = [&] {
-    return queue.runner_ != std::this_thread::get_id() && queue.latest_ != job && job->places;
-  };
-  if (const std::lock_guard lock(queue.mutex_); !is_needed()) return {};
+  {
+    const std::lock_guard lock(queue.mutex_);
+    if (queue.runner_ == std::this_thread::get_id()) return {};
+    // A future runs its callbacks depth first, which is the order of adding only along one chain.
+    if (queue.latest_ == job && job->chained_callbacks == depth) {
+      ++job->chained_callbacks;
+      return {};
+    }
+  }
   // With the same outputs, its future knows their devices.
   Collective nothing{{"mpi:callback", c10d::OpType::UNKNOWN}, at::kCPU, {}, job->result(), {}, {}};
-  const c10::intrusive_ptr<Work> place =
-      c10::make_intrusive<Job>(job->queue, std::move(nothing), job->timeout);
+  const auto place = c10::make_intrusive<Job>(job->queue, std::move(nothing), job->timeout);
+  place->chained_callbacks = 1;
   const std::lock_guard lock(queue.mutex_);
-  if (!is_needed()) return {};
+  if (!job->places) return {};
   job->places->push_back(place);
   queue.jobs_.push_back(place);
   queue.latest_ = place.get();
   queue.wake_worker_.notify_one();
   return place;
+}
+
+void CollectiveQueue::catch_up_with_callback() {
+  if (!running_queue) return;
+  std::unique_lock lock(running_queue->mutex_);
+  running_queue->catch_up(lock);
+  lock.unlock();
+  interrupts::raise_if_noticed();
 }
 
 void CollectiveQueue::close() {
@@ -129,16 +141,19 @@ void CollectiveQueue::close() {
   wake_worker_.notify_one();
 }
 
-CollectiveQueue::Jobs::iterator CollectiveQueue::find(const Work& work) {
-  return std::find_if(jobs_.begin(), jobs_.end(),
-                      [&](const auto& job) { return job.get() == &work; });
+void CollectiveQueue::catch_up(std::unique_lock<std::mutex>& lock) {
+  while (!jobs_.empty() && static_cast<Job&>(*jobs_.front()).turn < turn_of_running_callback) {
+    run_next(lock);
+    lock.lock();
+  }
 }
 
 void CollectiveQueue::run_until_settled(Work& work) {
   for (Stopwatch behind_callback; !work.isCompleted();) {
     std::unique_lock lock(mutex_);
     if (work.isCompleted()) return;
-    if (!runner_ || runner_ == std::this_thread::get_id()) {
+    // The queue is empty if another waiter is giving this work up.
+    if (!jobs_.empty() && (!runner_ || runner_ == std::this_thread::get_id())) {
       run_next(lock);
       continue;
     }
@@ -161,7 +176,8 @@ void CollectiveQueue::run_until_settled(Work& work) {
 void CollectiveQueue::give_up(Work& work, const std::string& cause) {
   abort();
   std::unique_lock lock(mutex_);
-  const auto unstarted = find(work);
+  const auto unstarted =
+      std::find_if(jobs_.begin(), jobs_.end(), [&](const auto& job) { return job.get() == &work; });
   if (unstarted == jobs_.end()) return;
   jobs_.erase(unstarted);  // The caller still holds it.
   lock.unlock();
@@ -196,15 +212,17 @@ void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
   c10::intrusive_ptr<Work> work = std::move(jobs_.front());
   jobs_.pop_front();
   const auto outer_runner = std::exchange(runner_, std::this_thread::get_id());
-  const Work* const outer_place = std::exchange(place_, nullptr);
   lock.unlock();
 
   Job& job = static_cast<Job&>(*work);
+  CollectiveQueue* const outer_queue = std::exchange(running_queue, this);
+  Turn outer_turn = std::exchange(turn_of_running_callback, {});
   if (!job.isCompleted()) finish(job, !outer_runner);
+  turn_of_running_callback = std::move(outer_turn);
+  running_queue = outer_queue;
 
   lock.lock();
   runner_ = outer_runner;
-  place_ = outer_place;
   const bool worker_has_news = !jobs_.empty() || closed_;
   lock.unlock();
   wake_waiters_.notify_all();
@@ -213,8 +231,8 @@ void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
   Work::retire(std::move(work));
 }
 
-// A late callback need not wait for its place unless it starts a collective. But while another one
-// is on the way to its own place, it must not get in between.
+// A late callback runs at once, and catches up with its place only when it needs to. But while
+// another one is catching up, it must not get in between.
 void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
   is_executing_ = true;
   job.settle(execute(job));
@@ -231,11 +249,7 @@ void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
   auto places = *std::exchange(job.places, std::nullopt);
   lock.unlock();
   for (auto& place : places) {
-    if (may_run_late_callbacks && !place->isCompleted()) {
-      place_ = place.get();
-      finish(static_cast<Job&>(*place), true);
-      place_ = nullptr;
-    }
+    if (may_run_late_callbacks && !place->isCompleted()) finish(static_cast<Job&>(*place), true);
     Work::retire(std::move(place));
   }
 }

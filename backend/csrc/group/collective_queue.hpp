@@ -15,17 +15,20 @@ namespace pytorch_mpi {
 // A thread that waits for a collective runs it itself if nobody has begun to. The worker thread,
 // which starts with the first asynchronous call, runs the rest.
 //
-// The order is that of the calls. What a future's callback starts comes right after the future's
-// own collective, where it would be if the callback had run as soon as it was added.
+// The order is that of the calls. What a future's callback starts comes where it would be if the
+// callback had run as soon as it was added.
 class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
  public:
   CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings);
 
   c10::intrusive_ptr<Work> submit(Collective call, Duration timeout, compat::Intent intent);
-  // For a callback that is added to `work`'s future only after later calls were made. Returns a
-  // *place* behind those, or null if none is needed. The callback goes on the place's future, which
-  // may finish right after `work`'s. Collectives that it starts run at the place.
-  static c10::intrusive_ptr<c10d::Work> behind_later_calls(c10d::Work& work);
+  // For a callback on the future that comes `depth` times `then` after `work`'s. If calls were made
+  // or other callbacks added since, returns a *place* behind those, and otherwise null. The
+  // callback goes on the place's future, which may finish right after `work`'s. Collectives that it
+  // starts run at the place.
+  static c10::intrusive_ptr<c10d::Work> behind_later_calls(c10d::Work& work, int depth);
+  // In a callback that a queue is running, runs the calls that were made before it was added.
+  static void catch_up_with_callback();
   void abort() { executor_.abort(); }
   // Lets the worker end once the queue is empty. It does not wait, because the caller may be on its
   // way out with an error, and may hold the GIL.
@@ -33,9 +36,8 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
 
  private:
   class Job;
-  using Jobs = std::deque<c10::intrusive_ptr<Work>>;
 
-  Jobs::iterator find(const Work& work);
+  void catch_up(std::unique_lock<std::mutex>& lock);
   void run_until_settled(Work& work);
   void run_next(std::unique_lock<std::mutex>& lock);
   void give_up(Work& work, const std::string& cause);
@@ -51,13 +53,12 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   Executor executor_;
   std::exception_ptr first_failure_;
   RecentTurns recent_turns_;
-  const Work* place_ = nullptr;  // Of the callback that is running, if it has not got there yet.
   std::atomic<bool> is_executing_{false};
 
   std::mutex mutex_;
   std::condition_variable wake_worker_;
   std::condition_variable wake_waiters_;
-  Jobs jobs_;
+  std::deque<c10::intrusive_ptr<Work>> jobs_;
   const Work* latest_ = nullptr;           // Only for comparing.
   std::optional<std::thread::id> runner_;  // It is running a job, or that job's callbacks.
   std::optional<std::thread::id> worker_;

@@ -38,6 +38,8 @@ class JoinedWork final : public Work {
     for (const auto& part : parts_) {
       if (!part->isCompleted()) part->await(limit);
       if (!part->isCompleted()) return;  // Interrupted.
+      // This thread may have settled it, and be in another part's callback now.
+      part->getFuture();
     }
     for (Backoff backoff; !isCompleted();) backoff.pause();
   }
