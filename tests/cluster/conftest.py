@@ -15,7 +15,7 @@ from testbed import Testbed
 
 from mpiforge.base import conda
 
-_PROGRAMS = ("ip", "nft", "ssh", "sshd", "ps", "munged", "sbatch", "slurmctld", "slurmd")
+_PROGRAMS = ("ip", "nft", "ssh", "sshd", "ps", "rsync", "munged", "sbatch", "slurmctld", "slurmd")
 _IMPORTS = """
 import deepspeed, torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboard
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel

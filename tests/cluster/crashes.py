@@ -36,7 +36,7 @@ def require_no_crash(cluster, done, keep_in=None):
     kept = Path(tempfile.mkdtemp(prefix="crash-", dir=keep_in))
     for name in ("stdout", "stderr"):
         (kept / name).write_text(getattr(done, name), errors="surrogateescape")
-    crashed = [f"{host.name}: {command_in(core)}" for host, core in cores]
+    crashed = ", ".join(f"{host.name}: {command_in(core)}" for host, core in cores) or "none"
     for host, core in cores:
         shutil.move(core, kept / f"{host.name}-{core.name}")
     pytest.fail(f"status {done.returncode}, and these dumped core: {crashed}. See {kept}")

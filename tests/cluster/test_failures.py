@@ -106,7 +106,7 @@ def test_a_crash_would_be_named_and_its_evidence_kept(cluster, node1, tmp_path):
     script = r"[ $(hostname) = node3 ] || exec sleep 60; printf '\377\n'; kill -SEGV $$"
     with keeping_cores(cluster):
         done = node1.pytorch_mpi("run", "--hostfile", "hosts", "sh", "-c", script)
-    with pytest.raises(pytest.fail.Exception, match=r"dumped core: \['node3: \S*sh -c"):
+    with pytest.raises(pytest.fail.Exception, match=r"dumped core: node3: \S*sh -c"):
         require_no_crash(cluster, done, tmp_path)
     [kept] = tmp_path.iterdir()
     assert b"\xff" in (kept / "stdout").read_bytes()
