@@ -33,6 +33,10 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+# Set it where one rank's PyTorch saturates float8_e4m3fn, and another's does not.
+float8_overflows_to_nan = False
+
+
 def operations_for(dtype):
     if dtype in COMPLEX:
         return ["SUM", "AVG"]
@@ -52,6 +56,8 @@ def reduced(tensors, operation):
     result = functools.reduce(COMBINE[operation], [tensor.to(wide) for tensor in tensors])
     if operation == "AVG":
         result = result.div(len(tensors), rounding_mode=None if dtype in FLOATS else "trunc")
+    if dtype == torch.float8_e4m3fn and float8_overflows_to_nan:
+        result = result.masked_fill(result.abs() > 464, torch.nan)
     return result.to(dtype)
 
 
@@ -110,6 +116,8 @@ class Case:
         dice = torch.randint(100, shape, generator=self.generator)
         for face, special in enumerate((torch.nan, torch.inf, -torch.inf)):
             numbers[dice == face] = special
+        if self.dtype == torch.float8_e4m3fn:  # Versions of PyTorch convert infinity differently.
+            numbers.clamp_(-448, 448)
         return numbers.to(self.dtype)
 
     def for_each_rank(self, shape):

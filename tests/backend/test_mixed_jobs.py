@@ -24,6 +24,13 @@ def test_ranks_with_different_pytorch_versions_agree_with_one_process(tmp_path, 
     source = """
         import random_cases
         dist.init_process_group("mpi")
+        overflows = [None, None]
+        dist.all_gather_object(overflows, torch.tensor(1e3).to(torch.float8_e4m3fn).item())
+        random_cases.float8_overflows_to_nan = overflows != [448, 448]
+        terms = torch.tensor([[448.0, -448, 448, 448], [448, -448, 16, 18]]).to(torch.float8_e4m3fn)
+        expected = random_cases.reduced(list(terms), "SUM")
+        dist.all_reduce(terms[dist.get_rank()])
+        random_cases.assert_same(terms[dist.get_rank()], expected)
         for collective in random_cases.EVERY:
             random_cases.check(collective, dist.group.WORLD, count=60, most_elements=400_000)
         model = torch.nn.Linear(3, 1, bias=False)

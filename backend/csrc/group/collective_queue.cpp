@@ -261,9 +261,13 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
     return backend_error(c10::str(name, " cannot run in this group, where an earlier call"),
                          first_failure_);
   }
-  Context context{
-      connection_->members,       connection_->topology, executor_,
-      job.staging.device().get(), job.timeout,           recent_turns_.add(std::move(job.turn))};
+  Context context{connection_->members,
+                  connection_->topology,
+                  executor_,
+                  job.staging.device().get(),
+                  job.timeout,
+                  recent_turns_.add(std::move(job.turn)),
+                  connection_->all_saturate_float8};
   try {
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {

@@ -14,6 +14,7 @@ struct Context {
   DeviceMemory* device;
   Duration timeout;
   uint8_t overtaken_by;
+  bool may_saturate_float8 = false;
 
   int rank() const { return members.rank(); }
   int size() const { return members.size(); }

@@ -33,16 +33,17 @@ NamedOperation translate(const ReduceOp& op) {
   // clang-format on
 }
 
-std::optional<Kernel> kernel_for(const at::Tensor& tensor, const ReduceOp& op) {
-  if (op.op_ == ReduceOp::PREMUL_SUM && at::isIntegralType(tensor.scalar_type(), true)) return {};
-  return find_kernel(tensor.scalar_type(), translate(op).operation);
+bool is_reducible(const at::Tensor& tensor, const ReduceOp& op) {
+  if (op.op_ == ReduceOp::PREMUL_SUM && at::isIntegralType(tensor.scalar_type(), true))
+    return false;
+  return find_kernel(tensor.scalar_type(), translate(op).operation).has_value();
 }
 
 void check_reducible(const Checks& check, const Tensors& tensors, const ReduceOp& op) {
   check.require(op.op_ != ReduceOp::PREMUL_SUM || op.supplement_,
                 "ReduceOp.PREMUL_SUM needs a factor.");
   for (const at::Tensor& tensor : tensors) {
-    if (kernel_for(tensor, op)) continue;
+    if (is_reducible(tensor, op)) continue;
     check.require(false, "ReduceOp.", translate(op).name, " is not defined for ", type_name(tensor),
                   ". Convert the tensor, or choose another operation.");
   }
@@ -71,14 +72,14 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
   return {data, data};
 }
 
-Call reduction(CallKind kind, const at::Tensor& tensor, const ReduceOp& op, Span input, Span output,
-               int root = Signature::kNoRoot) {
+Call reduction(const Context& context, CallKind kind, const at::Tensor& tensor, const ReduceOp& op,
+               Span input, Span output, int root = Signature::kNoRoot) {
   return {{kind, type_code(tensor), translate(op).operation, /*overtaken_by=*/0, root},
           input,
           output,
           {},
           {},
-          *kernel_for(tensor, op)};
+          *find_kernel(tensor.scalar_type(), translate(op).operation, context.may_saturate_float8)};
 }
 
 void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tensor,
@@ -86,7 +87,7 @@ void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tenso
   Spans outputs(context.size());
   outputs[context.rank()] = output;
   staging.separate(inputs, outputs, context.rank());
-  Call call = reduction(CallKind::kReduceScatter, tensor, op, {}, output);
+  Call call = reduction(context, CallKind::kReduceScatter, tensor, op, {}, output);
   call.inputs = std::move(inputs);
   context.run(std::move(call));
 }
@@ -163,7 +164,7 @@ Collective all_reduce(const Tensors& tensors, const ReduceOp& op) {
           [op](const Collective& call, Context& context, Staging& staging) {
             for (const at::Tensor& tensor : call.inputs) {
               const auto [input, output] = stage_in_place(tensor, op, staging);
-              context.run(reduction(CallKind::kAllReduce, tensor, op, input, output));
+              context.run(reduction(context, CallKind::kAllReduce, tensor, op, input, output));
               staging.finish();
             }
           }};
@@ -205,7 +206,7 @@ Collective reduce(Membership group, const at::Tensor& tensor, const ReduceOp& op
             const auto [input, output] =
                 is_root ? stage_in_place(data, op, staging)
                         : std::pair(staging.read(contribution(data, op, staging)), Span{});
-            context.run(reduction(CallKind::kReduce, data, op, input, output, root));
+            context.run(reduction(context, CallKind::kReduce, data, op, input, output, root));
           }};
 }
 

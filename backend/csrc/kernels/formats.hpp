@@ -3,6 +3,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -44,6 +45,15 @@ struct Converted {
 #pragma omp simd
     for (size_t i = 0; i < count; ++i) {
       sums[i] = static_cast<T>(static_cast<Wide>(left[i]) + static_cast<Wide>(right[i]));
+    }
+  }
+};
+
+struct Float8OverflowingToNan : Converted<c10::Float8_e4m3fn> {
+  static void narrow(const float* from, Stored* to, size_t count) {
+    constexpr float kLastRoundedDown = 464;
+    for (size_t i = 0; i < count; ++i) {
+      to[i] = std::abs(from[i]) > kLastRoundedDown ? std::copysign(NAN, from[i]) : from[i];
     }
   }
 };

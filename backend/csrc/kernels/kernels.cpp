@@ -237,8 +237,16 @@ std::optional<Kernel> complex_kernel(Operation operation) {
 
 }  // namespace
 
-std::optional<Kernel> find_kernel(c10::ScalarType type, Operation operation) {
+bool pytorch_saturates_float8() {
+  return !std::isnan(static_cast<float>(c10::Float8_e4m3fn(std::numeric_limits<float>::max())));
+}
+
+std::optional<Kernel> find_kernel(c10::ScalarType type, Operation operation,
+                                  bool may_saturate_float8) {
   using Type = c10::ScalarType;
+  if (type == Type::Float8_e4m3fn && !may_saturate_float8) {
+    return floating_kernel<formats::Float8OverflowingToNan>(operation);
+  }
   // clang-format off
   switch (type) {
     case Type::Float:           return floating_kernel<Native<float>>(operation);

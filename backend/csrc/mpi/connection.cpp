@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "kernels/kernels.hpp"
 #include "mpi/meeting.hpp"
 #include "mpi/transport.hpp"
 #include "transports/shared_memory.hpp"
@@ -13,6 +14,7 @@ namespace {
 struct Greeting {
   int32_t machine;
   int32_t address;
+  bool saturates_float8;
   SharedMemory::Address memory;  // Rank 0's.
 };
 
@@ -36,13 +38,14 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
 
   Meeting meeting(members, timeout);
-  const std::vector<Greeting> greetings =
-      meeting.exchange_values(Greeting{runtime::machine(), runtime::new_address(),
-                                       memory ? memory->address() : SharedMemory::Address{}});
+  const std::vector<Greeting> greetings = meeting.exchange_values(
+      Greeting{runtime::machine(), runtime::new_address(), pytorch_saturates_float8(),
+               memory ? memory->address() : SharedMemory::Address{}});
   std::vector<int> addresses;
   for (const Greeting& greeting : greetings) {
     topology.machines.push_back(greeting.machine);
     addresses.push_back(greeting.address);
+    all_saturate_float8 &= greeting.saturates_float8;
   }
   if (!may_share || !topology.is_one_machine()) {
     memory.reset();

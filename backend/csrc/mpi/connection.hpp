@@ -13,6 +13,8 @@ struct Connection {
 
   MpiMembers members;
   Topology topology;
+  // Ranks must round alike, whatever their versions of PyTorch.
+  bool all_saturate_float8 = true;
   std::unique_ptr<Transport> for_collectives;
   std::unique_ptr<Transport> for_transfers;
 };
