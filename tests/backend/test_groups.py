@@ -16,11 +16,14 @@ import pytorch_mpi.world
 pytestmark = pytest.mark.ranks(3)
 
 SHORT = timedelta(milliseconds=500)
+# PyTorch 2.6 joins Gloo's threads while it holds the GIL, which one needs to free a last tensor.
+kept_from_gloos_threads = []
 
 
 def sum_of_ranks(group=None):
     tensor = torch.tensor([10 ** dist.get_rank()])
     dist.all_reduce(tensor, group=group)
+    kept_from_gloos_threads.append(tensor)
     return tensor.item()
 
 
