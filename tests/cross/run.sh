@@ -12,3 +12,4 @@ python -m pip download --quiet --no-deps --only-binary :all: --python-version 3.
 mpiforge build --target jp6-cu126-py312-torch2.9 --variants "$here/substitutes.yaml" \
   --cuda-home "$inputs/cuda-12.6" --channel build/cross-channel \
   --source "pytorch=$inputs/torch-2.9.1-cp312-cp312-manylinux_2_28_aarch64.whl" "$@"
+python "$here/vector_code.py" build/cross-channel
