@@ -58,10 +58,13 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   topology.largest_piece = settings.chunk_bytes;
 
   members.set_addresses(addresses);
-  for_transfers = std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses);
+  // Device memory is slow to send in small parts.
+  const bool in_fragments = !settings.direct_device_path;
+  for_transfers =
+      std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses, in_fragments);
   if (!topology.shares_memory) {
-    for_collectives =
-        std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses);
+    for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses,
+                                                     in_fragments);
     return;
   }
   memory->stop_offering();

@@ -1,5 +1,6 @@
 #include "mpi/transport.hpp"
 
+#include <climits>
 #include <utility>
 
 #include "algorithms/algorithms.hpp"
@@ -17,10 +18,11 @@ static_assert(sizeof(Header) <= kHeaderRoom && kHeaderRoom % kLargestElement == 
 }  // namespace
 
 MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
-                           std::vector<int> addresses)
+                           std::vector<int> addresses, bool in_fragments)
     : communicator_(communicator),
       members_(members),
       addresses_(std::move(addresses)),
+      fragment_bytes_(in_fragments ? kFragmentBytes : INT_MAX),
       peer_of_world_rank_(runtime::size(), -1),
       links_(members.size()) {
   static_assert(kMessagesOutgoing >= algorithms::kMessagesAhead);
@@ -49,17 +51,21 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   std::memcpy(sent.envelope.get(), &header, sizeof header);
   std::copy_n(payload.bytes.data, enclosed_bytes, sent.envelope.get() + kHeaderRoom);
 
-  const auto post = [&](const std::byte* data, size_t bytes, int tag) {
+  const auto post = [&](auto isend, const std::byte* data, size_t bytes, int tag) {
     MPI_Request request;
-    check(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, members_.world_rank(peer), tag,
-                    communicator_, &request),
+    check(isend(data, static_cast<int>(bytes), MPI_BYTE, members_.world_rank(peer), tag,
+                communicator_, &request),
           "MPI_Isend");
     track(request, sent);
   };
-  post(sent.envelope.get(), kHeaderRoom + enclosed_bytes, 2 * addresses_[peer]);
+  post(MPI_Isend, sent.envelope.get(), kHeaderRoom + enclosed_bytes, 2 * addresses_[peer]);
   if (!is_enclosed) {
     sent.message.payload = payload;
-    post(payload.bytes.data, header.bytes, 2 * addresses_[peer] + 1);
+    for (size_t start = 0; start < header.bytes; start += fragment_bytes_) {
+      const size_t left = header.bytes - start;
+      post(left > fragment_bytes_ ? MPI_Isend : MPI_Issend, payload.bytes.data + start,
+           std::min(left, fragment_bytes_), 2 * addresses_[peer] + 1);
+    }
   }
   if (sent.requests == 0) outgoing.pop_back();
 }
@@ -145,12 +151,15 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
       auto room = landing.room_for(peer, header);
       if (!room) break;
       payload = std::move(*room);
-      MPI_Request request;
-      check(MPI_Irecv(payload.bytes.data, static_cast<int>(header.bytes), MPI_BYTE,
-                      members_.world_rank(peer), 2 * addresses_[members_.rank()] + 1, communicator_,
-                      &request),
-            "MPI_Irecv");
-      track(request, arriving);
+      for (size_t start = 0; start < header.bytes; start += fragment_bytes_) {
+        const size_t bytes = std::min<size_t>(header.bytes - start, fragment_bytes_);
+        MPI_Request request;
+        check(MPI_Irecv(payload.bytes.data + start, static_cast<int>(bytes), MPI_BYTE,
+                        members_.world_rank(peer), 2 * addresses_[members_.rank()] + 1,
+                        communicator_, &request),
+              "MPI_Irecv");
+        track(request, arriving);
+      }
     }
     arriving.has_payload = moved = true;
   }

@@ -3,6 +3,10 @@
 // A message is an *envelope*, which holds the header and a small payload. A larger payload follows
 // by itself, and is received only once the envelope has said how long it is. That is needed because
 // Open MPI writes all of a large message, however short the receive is.
+//
+// That payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer one would wait
+// for the receiver's answer, which queues behind the receiver's own data, so that the two
+// directions of a link took turns. The last fragment is synchronous, which holds the sender back.
 #pragma once
 
 #include <mpi.h>
@@ -17,7 +21,8 @@ namespace pytorch_mpi {
 class MpiTransport final : public Transport {
  public:
   // Rank r receives on `communicator` with the tags 2 * addresses[r] and the next.
-  MpiTransport(MPI_Comm communicator, const Members& members, std::vector<int> addresses);
+  MpiTransport(MPI_Comm communicator, const Members& members, std::vector<int> addresses,
+               bool in_fragments);
   ~MpiTransport() override;
 
   bool needs_buffer(size_t bytes) const override { return bytes > kLargestEnclosed; }
@@ -30,6 +35,7 @@ class MpiTransport final : public Transport {
 
  private:
   static constexpr size_t kLargestEnclosed = 64 << 10;
+  static constexpr size_t kFragmentBytes = 60 << 10;
   // For each peer. They bound the buffers, and the requests that MPI has to test.
   static constexpr size_t kMessagesOutgoing = 4;
   static constexpr size_t kPayloadsIncoming = 2;
@@ -54,6 +60,7 @@ class MpiTransport final : public Transport {
   const MPI_Comm communicator_;
   const Members& members_;
   const std::vector<int> addresses_;
+  const size_t fragment_bytes_;
   std::vector<int> peer_of_world_rank_;
   std::vector<Link> links_;
   std::vector<MPI_Request> requests_;
