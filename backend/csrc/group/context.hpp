@@ -24,9 +24,10 @@ struct Context {
   std::vector<std::string> all_gather_text(CallKind kind, std::string text) const;
 };
 
-// PyTorch's numbers for types are stable, since saved files hold them.
+// PyTorch's numbers for types are stable, since saved files hold them. A complex type counts as
+// that of its parts, because versions of PyTorch differ in which calls they hand over as reals.
 inline uint8_t type_code(const at::Tensor& tensor) {
-  return static_cast<uint8_t>(tensor.scalar_type());
+  return static_cast<uint8_t>(c10::toRealValueType(tensor.scalar_type()));
 }
 std::string name_type(uint8_t code);
 
