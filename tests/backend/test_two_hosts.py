@@ -25,7 +25,11 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path):
         for collective in random_cases.EVERY:
             random_cases.check(collective, dist.group.WORLD, count=15, most_elements=500_000)
         tensor = torch.ones(1)
-        dist.all_reduce(tensor, group=dist.new_group(backend="gloo"))
+        gloo = dist.new_group(backend="gloo")
+        dist.all_reduce(tensor, group=gloo)
+        # Otherwise Gloo's thread can let go of the tensor while Python exits, and abort.
+        dist.destroy_process_group(gloo)
+        del gloo
         say(dist.get_rank(), socket.gethostname(), tensor.item())
     """
     script = jobs.write_script(tmp_path, source)
