@@ -30,6 +30,12 @@ WRONG_CALLS = {
     "has 3 elements but needs 2": lambda: dist.all_gather(list(ones(3, 3)), ones(2)),
     "output has 5 elements but needs 6": lambda: all_gather_single(ones(5), ones(2)),
     "got float32 and int32": lambda: all_gather_single(ones(6).int(), ones(2)),
+    "got float32 and complex64": lambda: dist.group.WORLD._allgather_base(
+        ones(6).cfloat(), ones(2)
+    ),
+    "MAX is not defined for complex64": lambda: dist.group.WORLD.allreduce(
+        [ones(2).cfloat()], ReduceOp.MAX
+    ),
     "input has 7 elements but needs 6": lambda: reduce_scatter_single(ones(2), ones(7)),
     "each of the 3 ranks, but has 1": lambda: dist.gather(ones(2), [ones(2)], dist.get_rank()),
     "each of the 3 ranks, but has 4": lambda: dist.scatter(ones(2), [*ones(4, 2)], dist.get_rank()),

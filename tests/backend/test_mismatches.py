@@ -31,7 +31,8 @@ def raises_naming(usual, odd, size):
 
 def all_reduce(length=4, dtype=torch.float16, op="SUM"):
     def call(group):
-        dist.all_reduce(torch.ones(length, dtype=dtype), getattr(dist.ReduceOp, op), group)
+        # dist.all_reduce would refuse a complex product.
+        group.allreduce([torch.ones(length, dtype=dtype)], getattr(dist.ReduceOp, op)).wait()
 
     name = str(dtype).removeprefix("torch.")
     return call, f"all_reduce({length * dtype.itemsize} bytes of {name}, {op})"
@@ -48,6 +49,10 @@ DIFFERENCES = {
     "type": (all_reduce(), all_reduce(dtype=torch.bfloat16)),
     "type of a large tensor": (all_reduce(PIECES), all_reduce(PIECES, torch.bfloat16)),
     "operation": (all_reduce(), all_reduce(op="MAX")),
+    "complex product": (
+        all_reduce(4, torch.float32, "PRODUCT"),
+        all_reduce(2, torch.complex64, "PRODUCT"),
+    ),
     "one element": (all_reduce(), all_reduce(5)),
     "whole pieces": (all_reduce(6 * PIECES), all_reduce(12 * PIECES)),
     "whole pieces gathered": (all_gather(2 * PIECES), all_gather(PIECES)),

@@ -64,7 +64,7 @@ void Checks::paired(const Tensors& outputs, const Tensors& inputs) const {
 }
 
 std::string type_name(const at::Tensor& tensor) {
-  return name_type(type_code(tensor));
+  return name_type(static_cast<uint8_t>(tensor.scalar_type()));
 }
 
 std::string describe(const Tensors& tensors) {

@@ -26,8 +26,10 @@ struct Context {
 
 // PyTorch's numbers for types are stable, since saved files hold them. A complex type counts as
 // that of its parts, because versions of PyTorch differ in which calls they hand over as reals.
-inline uint8_t type_code(const at::Tensor& tensor) {
-  return static_cast<uint8_t>(c10::toRealValueType(tensor.scalar_type()));
+// Only a product tells the two apart.
+inline uint8_t type_code(const at::Tensor& tensor, Operation operation = Operation::kNone) {
+  const c10::ScalarType type = tensor.scalar_type();
+  return static_cast<uint8_t>(operation == Operation::kProduct ? type : c10::toRealValueType(type));
 }
 std::string name_type(uint8_t code);
 

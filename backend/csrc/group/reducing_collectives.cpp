@@ -74,12 +74,13 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
 
 Call reduction(const Context& context, CallKind kind, const at::Tensor& tensor, const ReduceOp& op,
                Span input, Span output, int root = Signature::kNoRoot) {
-  return {{kind, type_code(tensor), translate(op).operation, /*overtaken_by=*/0, root},
+  const Operation operation = translate(op).operation;
+  return {{kind, type_code(tensor, operation), operation, /*overtaken_by=*/0, root},
           input,
           output,
           {},
           {},
-          *find_kernel(tensor.scalar_type(), translate(op).operation, context.may_saturate_float8)};
+          *find_kernel(tensor.scalar_type(), operation, context.may_saturate_float8)};
 }
 
 void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tensor,
