@@ -1,10 +1,14 @@
 #!/bin/sh
 # Runs a command on the first of two hosts, 10.77.0.1 and .2, that are network namespaces of this
 # machine. mpirun can reach the second. $QDISC, if set, shapes the link in each direction.
-# Start it in namespaces of its own, as test_two_hosts.py does: it renames the host.
+# Start it in namespaces of its own, as test_two_hosts.py does: it renames the host and mounts.
 set -eu
 folder=$1
 shift
+
+# MPI names its files by host name and process number, which another run of this script has too.
+mount -t tmpfs tmpfs /dev/shm
+export TMPDIR=/dev/shm
 
 unshare --net --uts sleep infinity &
 second=$!

@@ -51,23 +51,28 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   std::memcpy(sent.envelope.get(), &header, sizeof header);
   std::copy_n(payload.bytes.data, enclosed_bytes, sent.envelope.get() + kHeaderRoom);
 
-  const auto post = [&](auto isend, const std::byte* data, size_t bytes, int tag) {
+  const auto post = [&](Span bytes, int tag, bool is_synchronous) {
+    const auto isend = is_synchronous ? MPI_Issend : MPI_Isend;
     MPI_Request request;
-    check(isend(data, static_cast<int>(bytes), MPI_BYTE, members_.world_rank(peer), tag,
+    check(isend(bytes.data, static_cast<int>(bytes.size), MPI_BYTE, members_.world_rank(peer), tag,
                 communicator_, &request),
-          "MPI_Isend");
+          is_synchronous ? "MPI_Issend" : "MPI_Isend");
     track(request, sent);
   };
-  post(MPI_Isend, sent.envelope.get(), kHeaderRoom + enclosed_bytes, 2 * addresses_[peer]);
+  post({sent.envelope.get(), kHeaderRoom + enclosed_bytes}, 2 * addresses_[peer], false);
   if (!is_enclosed) {
     sent.message.payload = payload;
-    for (size_t start = 0; start < header.bytes; start += fragment_bytes_) {
-      const size_t left = header.bytes - start;
-      post(left > fragment_bytes_ ? MPI_Isend : MPI_Issend, payload.bytes.data + start,
-           std::min(left, fragment_bytes_), 2 * addresses_[peer] + 1);
-    }
+    const Spans parts = fragments(header, payload);
+    for (const Span& part : parts) post(part, 2 * addresses_[peer] + 1, &part == &parts.back());
   }
   if (sent.requests == 0) outgoing.pop_back();
+}
+
+Spans MpiTransport::fragments(const Header& header, const Piece& payload) const {
+  const Span whole{payload.bytes.data, header.bytes};
+  Spans parts(divide_up(whole.size, fragment_bytes_));
+  for (size_t i = 0; i < parts.size(); ++i) parts[i] = whole.piece(i, fragment_bytes_);
+  return parts;
 }
 
 // A small message has usually gone, or come, as soon as it is posted.
@@ -151,12 +156,10 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
       auto room = landing.room_for(peer, header);
       if (!room) break;
       payload = std::move(*room);
-      for (size_t start = 0; start < header.bytes; start += fragment_bytes_) {
-        const size_t bytes = std::min<size_t>(header.bytes - start, fragment_bytes_);
+      for (const Span part : fragments(header, payload)) {
         MPI_Request request;
-        check(MPI_Irecv(payload.bytes.data + start, static_cast<int>(bytes), MPI_BYTE,
-                        members_.world_rank(peer), 2 * addresses_[members_.rank()] + 1,
-                        communicator_, &request),
+        check(MPI_Irecv(part.data, static_cast<int>(part.size), MPI_BYTE, members_.world_rank(peer),
+                        2 * addresses_[members_.rank()] + 1, communicator_, &request),
               "MPI_Irecv");
         track(request, arriving);
       }

@@ -52,6 +52,7 @@ class MpiTransport final : public Transport {
     std::deque<InFlight> incoming;
   };
 
+  Spans fragments(const Header& header, const Piece& payload) const;
   void track(MPI_Request request, InFlight& message);
   bool read_envelopes();
   bool test_requests();
