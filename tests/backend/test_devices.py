@@ -103,6 +103,27 @@ def test_asynchronous_call_does_not_wait_and_keeps_its_input_alive(kind, simulat
 
 
 @staged
+def test_a_callback_behind_later_calls_waits_for_its_futures_stream(simulator):
+    device, group = open_device("simulated", simulator)
+    tensor = torch.ones(4).to(device.name)
+
+    def write_late(_):
+        device.controls.use_stream(1)  # Until the callback ends. The next one gets another.
+        return late_values(device, 5000, seconds=0.2)
+
+    if dist.get_rank() == 1:
+        time.sleep(0.3)
+    future = dist.all_reduce(tensor, group=group, async_op=True).get_future()
+    if dist.get_rank() != 1:
+        future = future.then(write_late)
+    later = dist.barrier(group, async_op=True)
+    if dist.get_rank() != 1:
+        seen = future.then(lambda done: done.value().cpu()).wait()
+        assert_same(seen, torch.full((5000,), dist.get_rank() + 1.0))
+    later.wait()
+
+
+@staged
 @each_device
 def test_ranks_may_mix_host_and_device_tensors(kind, simulator):
     device, group = open_device(kind, simulator)
