@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <optional>
 #include <sstream>
 #include <string>
 #include <thread>
@@ -33,13 +32,13 @@ class Stopwatch {
 
   Clock::duration tick() {
     const auto now = Clock::now();
-    elapsed_ += std::min<Clock::duration>(now - last_tick_.value_or(now), 5 * kLongestNap);
+    if (now > last_tick_) elapsed_ += std::min<Clock::duration>(now - last_tick_, 5 * kLongestNap);
     last_tick_ = now;
     return elapsed_;
   }
 
  private:
-  std::optional<Clock::time_point> last_tick_;
+  Clock::time_point last_tick_ = Clock::time_point::max();  // So the first tick adds nothing.
   Clock::duration elapsed_{};
 };
 

@@ -4,6 +4,8 @@
 // nothing uses those spans. After it has thrown, the ranks are out of step: make no further call.
 #pragma once
 
+#include <optional>
+
 #include "choice/choice.hpp"
 #include "executor/buffers.hpp"
 #include "executor/call_check.hpp"

@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <exception>
+#include <optional>
 #include <utility>
 
 #include "base/call.hpp"

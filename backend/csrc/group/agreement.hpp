@@ -2,6 +2,8 @@
 // is always on, it compares shapes too, and leaves the group usable.
 #pragma once
 
+#include <optional>
+
 #include "group/collective.hpp"
 
 namespace pytorch_mpi {

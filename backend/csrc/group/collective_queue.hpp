@@ -3,6 +3,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <optional>
 #include <thread>
 
 #include "group/collective.hpp"

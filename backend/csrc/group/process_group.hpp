@@ -1,6 +1,7 @@
 // PyTorch's interface to the backend.
 #pragma once
 
+#include <optional>
 #include <set>
 
 #include "group/collective_queue.hpp"

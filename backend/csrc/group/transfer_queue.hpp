@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <optional>
 
 #include "executor/mailbox.hpp"
 #include "group/work.hpp"

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "base/waiting.hpp"
 #include "devices/staging.hpp"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "mpi/notes.hpp"
 #include "mpi/runtime.hpp"
 #include "transports/transport.hpp"
