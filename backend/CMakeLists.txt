@@ -12,6 +12,7 @@ include(cmake/Engine.cmake)
 set(without_tensors
   ${ENGINE_SOURCES}
   csrc/mpi/connection.cpp
+  csrc/mpi/link_rate.cpp
   csrc/mpi/meeting.cpp
   csrc/mpi/notes.cpp
   csrc/mpi/runtime.cpp

@@ -1,8 +1,10 @@
 # The part of the backend that knows neither PyTorch nor MPI. The unit tests compile it too.
 set(ENGINE_SOURCES
   algorithms/broadcast.cpp
+  algorithms/chain.cpp
   algorithms/exchange.cpp
   algorithms/pair.cpp
+  algorithms/pairwise.cpp
   algorithms/reduction.cpp
   choice/choice.cpp
   executor/buffers.cpp

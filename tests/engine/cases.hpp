@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include <list>
+#include <random>
 
 #include "algorithms/algorithms.hpp"
 #include "device.hpp"
@@ -17,7 +18,14 @@ struct Subject {
   const char* name;
   CallKind kind;
   algorithms::Algorithm* algorithm;
+  bool is_uneven = false;
 };
+
+inline bool exchange_either_way(const Call& call, algorithms::Position here, size_t round,
+                                algorithms::Steps& steps) {
+  return (here.rank % 3 ? algorithms::exchange_pairwise : algorithms::exchange)(call, here, round,
+                                                                                steps);
+}
 
 inline std::vector<Subject> subjects_for(int size) {
   using namespace algorithms;
@@ -33,7 +41,15 @@ inline std::vector<Subject> subjects_for(int size) {
       {"all_reduce in two steps", CallKind::kAllReduce, reduce_in_two_steps},
       {"reduce in one step", CallKind::kReduce, reduce_in_one_step},
       {"reduce in two steps", CallKind::kReduce, reduce_in_two_steps},
-      {"reduce_scatter", CallKind::kReduceScatter, reduce_in_one_step}};
+      {"reduce_scatter", CallKind::kReduceScatter, reduce_in_one_step},
+      {"all_to_all pairwise", CallKind::kAllToAll, exchange_pairwise},
+      {"reduce_scatter pairwise", CallKind::kReduceScatter, reduce_scatter_pairwise},
+      {"all_gather by ring", CallKind::kAllGather, all_gather_by_ring},
+      {"uneven reduce_scatter pairwise", CallKind::kReduceScatter, reduce_scatter_pairwise, true},
+      {"uneven all_gather by ring", CallKind::kAllGather, all_gather_by_ring, true},
+      {"all_to_all either way", CallKind::kAllToAll, exchange_either_way},
+      {"all_reduce pairwise", CallKind::kAllReduce, all_reduce_pairwise},
+      {"all_reduce by chain", CallKind::kAllReduce, all_reduce_by_chain}};
   if (size == 1) {
     for (Subject& subject : subjects) subject.algorithm = alone;
   } else if (size == 2) {
@@ -60,6 +76,32 @@ inline void combine_all(std::byte* result, const std::byte* const* sources, int 
   }
 }
 
+constexpr Kernel kCombine{combine_all, sizeof(Word), true, true};
+
+inline Layout in_blocks(int size, int per_machine) {
+  std::vector<int> machines(size);
+  for (int rank = 0; rank < size; ++rank) machines[rank] = rank / per_machine;
+  return Layout(machines);
+}
+
+inline Layout dealt_round(int size, int machines) {
+  std::vector<int> names(size);
+  for (int rank = 0; rank < size; ++rank) names[rank] = rank % machines;
+  return Layout(names);
+}
+
+// On two machines or more, if there are as many ranks.
+inline Layout any_layout(int size, std::minstd_rand& random) {
+  if (size == 1 || random() % 3 == 0) return in_blocks(size, 1);
+  const int machines = 2 + random() % (size - 1);
+  std::vector<int> names(size);
+  for (int rank = 0; rank < size; ++rank)
+    names[rank] = rank < machines ? rank : random() % machines;
+  random() % 2 ? std::sort(names.begin(), names.end())
+               : std::shuffle(names.begin(), names.end(), random);
+  return Layout(names);
+}
+
 // What all ranks have in common.
 struct Case {
   Subject subject;
@@ -67,10 +109,20 @@ struct Case {
   size_t length;  // In words. An all-to-all's parts are up to this long.
   int root = 0;
   size_t piece_bytes = 32;
+  std::shared_ptr<const Layout> layout = std::make_shared<Layout>(in_blocks(size, 1));
+
+  Case on(Layout other) const {
+    Case moved = *this;
+    moved.layout = std::make_shared<Layout>(std::move(other));
+    return moved;
+  }
 
   std::string text() const {
-    return std::string(subject.name) + " of " + std::to_string(length) + " words on " +
-           std::to_string(size) + " ranks with root " + std::to_string(root);
+    std::string leaders;
+    for (int rank = 0; rank < size; ++rank)
+      leaders += " " + std::to_string(layout->machine_of(rank)[0]);
+    return std::string(subject.name) + " of " + std::to_string(length) + " words with root " +
+           std::to_string(root) + " on ranks led by" + leaders;
   }
 };
 
@@ -90,8 +142,9 @@ class Part {
     } else if (kind == CallKind::kAllReduce || kind == CallKind::kReduce) {
       reduce_by(kind == CallKind::kAllReduce || rank == test.root, rank);
     } else if (kind == CallKind::kReduceScatter) {
-      call.kernel = {combine_all, sizeof(Word)};
-      for (int peer = 0; peer < test.size; ++peer) call.inputs.push_back(input(values(rank, peer)));
+      call.kernel = kCombine;
+      for (int peer = 0; peer < test.size; ++peer)
+        call.inputs.push_back(input(values(rank, peer, thirds_of(peer))));
       call.output = output(total_for(rank));
     } else {
       for (int peer = 0; peer < test.size; ++peer) {
@@ -119,13 +172,14 @@ class Part {
   Word value(int from, int to, size_t index) const {
     return (from * 1009 + to + 1) * 2654435761u + index * 40503;
   }
-  Words values(int from, int to) const {
-    Words words(test_.length);
+  Words values(int from, int to, size_t thirds = 3) const {
+    Words words(test_.length * thirds / 3);
     for (size_t i = 0; i < words.size(); ++i) words[i] = value(from, to, i);
     return words;
   }
+  size_t thirds_of(int owner) const { return test_.subject.is_uneven ? (owner + 2) % 4 : 3; }
   Words total_for(int to) const {
-    Words words(test_.length);
+    Words words(test_.length * thirds_of(to) / 3);
     for (size_t i = 0; i < words.size(); ++i) {
       for (int from = 0; from < test_.size; ++from)
         words[i] = combine(words[i], value(from, to, i));
@@ -135,23 +189,20 @@ class Part {
   Words moved(int from, int to) const {
     switch (test_.subject.kind) {
       case CallKind::kAllGather:
-        return values(from, 0);
+        return values(from, 0, thirds_of(from));
       case CallKind::kGather:
         return to == test_.root ? values(from, to) : Words{};
       case CallKind::kScatter:
         return from == test_.root ? values(from, to) : Words{};
-      case CallKind::kAllToAll: {
-        Words words = values(from, to);
+      case CallKind::kAllToAll:
         // Two ranks send each other equal amounts, and keep more.
-        words.resize((3 + 2 * (from + to) + from / 2) % 4 * test_.length / 3);
-        return words;
-      }
+        return values(from, to, (3 + 2 * (from + to) + from / 2) % 4);
       default:
         return {};
     }
   }
   void reduce_by(bool wants_result, int rank) {
-    call.kernel = {combine_all, sizeof(Word)};
+    call.kernel = kCombine;
     call.input = wants_result ? output(total_for(0), values(rank, 0)) : input(values(rank, 0));
     if (wants_result) call.output = call.input;
   }

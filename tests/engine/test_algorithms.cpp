@@ -11,7 +11,8 @@ TEST_CASE("every algorithm is right on 1 to 17 ranks") {
       for (const Subject& subject : subjects_for(size)) {
         // Nothing, less than a word for each rank, either side of a piece, and many pieces.
         for (const size_t length : {0, 1, 8, 9, 8 * size + 1, 41 + 8 * size}) {
-          const Case test{subject, size, length, static_cast<int>(random() % size)};
+          const Case test = Case{subject, size, length, static_cast<int>(random() % size)}.on(
+              any_layout(size, random));
           for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 4 == 0);
           job.take_turns();
           REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -25,8 +26,14 @@ TEST_CASE("every algorithm is right on 64 and 256 ranks") {
   for (const int size : {64, 256}) {
     Job job(size, Path::kNetwork, size);
     for (const Subject& subject : subjects_for(size)) {
-      const bool has_shares = subject.algorithm == algorithms::reduce_in_two_steps;
-      const Case test{subject, size, has_shares ? size + 7u : size == 64 ? 9u : 3u, size / 3};
+      const bool has_shares = subject.algorithm == algorithms::reduce_in_two_steps ||
+                              subject.algorithm == algorithms::all_reduce_pairwise;
+      const Case test = Case{subject, size,
+                             has_shares   ? size + 7u
+                             : size == 64 ? 9u
+                                          : 3u,
+                             size / 3}
+                            .on(in_blocks(size, size == 64 ? 5 : 1));
       for (Rank& rank : job.ranks) rank.start(test, kPatience);
       job.take_turns();
       REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -40,9 +47,12 @@ TEST_CASE("ranks in threads of their own may run ahead of each other") {
       Job(size, path, size).in_threads([&](Rank& rank) {
         std::minstd_rand shared(size), own(rank.members.rank() + 1);
         const std::vector<Subject> subjects = subjects_for(size);
+        std::vector<Layout> layouts;
+        while (layouts.size() < 7) layouts.push_back(any_layout(size, shared));
         for (int call = 0; call < 300; ++call) {
-          const Case test{subjects[shared() % subjects.size()], size, shared() % 200,
-                          static_cast<int>(shared() % size), 16u << shared() % 6};
+          const Case test = Case{subjects[shared() % subjects.size()], size, shared() % 200,
+                                 static_cast<int>(shared() % size), 16u << shared() % 6}
+                                .on(layouts[call % layouts.size()]);
           if (own() % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 500));
           rank.start(test, kPatience, own() % 4 == 0);
           CHECK_MESSAGE(rank.finish() == "", test.text());
@@ -57,7 +67,7 @@ TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one siz
   for (const int size : {2, 3, 16, 64}) {
     constexpr size_t kPiece = 128;
     Job job(size, Path::kNetwork, size);
-    const Topology topology{std::vector<int>(size), false, kPiece + 5};
+    const Topology topology{in_blocks(size, size), false, kPiece + 5};
     Case test{
         {"all_reduce", CallKind::kAllReduce, nullptr}, size, size * 3 * kPiece / sizeof(Word)};
     const Choice choice = choose(Part(test, 0).call, 0, topology);
@@ -75,14 +85,20 @@ TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one siz
 
 TEST_CASE("all ranks choose alike") {
   for (const int size : {1, 2, 3, 9}) {
+    const Topology topologies[] = {{in_blocks(size, size), false, 1024},
+                                   {in_blocks(size, size), true, 1024},
+                                   {in_blocks(size, 1), false, 1 << 20, 1e8},
+                                   {in_blocks(size, 2), false, 1 << 20, 1e8}};
     for (const Subject& subject : subjects_for(size)) {
-      for (const size_t length : {0, 1, 20, 21, 300, 20000}) {
-        for (const bool shares_memory : {false, true}) {
-          const Case test{subject, size, length, size - 1};
-          const Topology topology{std::vector<int>(size), shares_memory, 1024};
-          const Choice first = choose(Part(test, 0).call, 0, topology);
-          const Choice last = choose(Part(test, size - 1).call, size - 1, topology);
-          CHECK_MESSAGE((first.algorithm == last.algorithm), test.text());
+      for (const size_t length : {0, 1, 20, 21, 300, 30000}) {
+        const Case test{subject, size, length, size - 1};
+        const Part first_part(test, 0), last_part(test, size - 1);
+        for (const Topology& topology : topologies) {
+          const Choice first = choose(first_part.call, 0, topology);
+          const Choice last = choose(last_part.call, size - 1, topology);
+          const bool may_differ = subject.kind == CallKind::kAllToAll && topology.link_rate > 0;
+          CHECK_MESSAGE((may_differ || first.name() == last.name()), test.text());
+          CHECK_MESSAGE(first.piece_bytes == last.piece_bytes, test.text());
         }
       }
     }

@@ -48,7 +48,10 @@ bool stop_after(size_t steps, int stopping, const Case& test, Path path) {
 std::vector<std::string> errors_of(const std::vector<Case>& calls, Path path,
                                    void (*change)(Signature&) = nullptr) {
   const int size = calls.size();
-  const Topology topology{std::vector<int>(size), path == Path::kSharedMemory, 128};
+  const Topology topology =
+      path == Path::kSharedMemory
+          ? Topology{in_blocks(size, size), true, 128}
+          : Topology{*calls[0].layout, false, calls[0].length > 1000 ? 1u << 20 : 128u};
   std::vector<std::string> errors(size);
   Job(size, path, 1).in_threads([&](Rank& rank) {
     const int own = rank.members.rank();
@@ -91,7 +94,9 @@ TEST_CASE("a rank may stop at each step, on 2 to 17 ranks") {
     for (const Path path : paths_for(size)) {
       for (const Subject& subject : subjects_for(size)) {
         // Small groups get enough pieces to fill the queues.
-        const Case test{subject, size, size <= 4 ? 41u : 5u, static_cast<int>(random() % size)};
+        const Case test =
+            Case{subject, size, size <= 4 ? 41u : 5u, static_cast<int>(random() % size)}.on(
+                any_layout(size, random));
         const int stopping = random() % 2 ? test.root : random() % size;
         size_t steps = 0;
         while (stop_after(steps, stopping, test, path)) ++steps;
@@ -163,6 +168,46 @@ TEST_CASE("every rank that receives learns of a call that differs") {
       }
     }
   }
+}
+
+TEST_CASE("ranks learn of a large call that differs, whichever schedule each takes") {
+  const std::vector<Subject> all = subjects_for(4);
+  for (const Layout& layout : {in_blocks(4, 1), in_blocks(4, 2)}) {
+    for (const Subject& kind : {all[1], all[4], all[7], all[11]}) {
+      const Case usual = Case{kind, 4, 30000}.on(layout);
+      for (const size_t length : {3, 30003}) {
+        require_difference(with_odd_one_out(usual, {kind, 4, length}), Path::kNetwork);
+      }
+      for (const Subject& other : {all[0], all[1], all[4], all[7], all[11]}) {
+        if (other.kind == kind.kind) continue;
+        require_difference(with_odd_one_out(usual, {other, 4, 30000}), Path::kNetwork);
+      }
+    }
+  }
+}
+
+TEST_CASE("a time-out of a schedule for a switch names the missing rank alone") {
+  using namespace algorithms;
+  for (const Subject& subject : subjects_for(6)) {
+    if (!std::set{reduce_scatter_pairwise, all_gather_by_ring, all_reduce_pairwise,
+                  all_reduce_by_chain}
+             .count(subject.algorithm))
+      continue;
+    Job job(6, Path::kNetwork, 1);
+    const Case test{subject, 6, 200};
+    for (const int rank : {0, 1, 2, 4, 5}) job.ranks[rank].start(test, kNoPatience);
+    job.take_turns();
+    for (const int rank : {0, 1, 2, 4, 5})
+      CHECK(contains(job.ranks[rank].finish(), "waiting for rank 3."));
+  }
+}
+
+TEST_CASE("a time-out of a pairwise all-to-all has the missing rank among those it names") {
+  Job job(8, Path::kNetwork, 1);
+  const Case test{{"all_to_all", CallKind::kAllToAll, algorithms::exchange_pairwise}, 8, 200};
+  for (int rank = 0; rank < 7; ++rank) job.ranks[rank].start(test, kNoPatience);
+  job.take_turns();
+  for (int rank = 0; rank < 7; ++rank) CHECK(contains(job.ranks[rank].finish(), " 7. Check"));
 }
 
 TEST_CASE("ranks that each take the other for the root do not wait for the time-out") {

@@ -10,7 +10,10 @@
 //   rank takes a result from a call that some rank made differently.
 #pragma once
 
+#include <optional>
+
 #include "base/call.hpp"
+#include "base/layout.hpp"
 
 namespace pytorch_mpi::algorithms {
 
@@ -22,8 +25,10 @@ struct Step {
     kLoad,     // `input` becomes the current piece.
     kSend,     // Sends the current piece to `peer`.
     kReceive,  // The next message of `peer` goes to `output`, and becomes the current piece.
+    kAwait,    // Waits until the next message of `peer` is here, and leaves it for a kReduce.
     kReduce,   // Combines `input` and every peer's next message, in rank order. The result becomes
                // the current piece, and goes to `output` unless that is empty.
+    kFold,     // As kReduce, with only the message of `peer`, which is the rank before this one.
     kCopy,     // From `input` to `output`.
     kOffer,    // As kSend, and where memory is shared, `peer` keeps the buffer for its kTrade.
     kTrade,    // As kReduce, or kReceive if the call has no kernel. Then offers `refill`, if any.
@@ -42,6 +47,7 @@ struct Position {
   int rank;
   int size;
   size_t piece_bytes;
+  const Layout& layout;
 
   // Each rank starts with a different peer, so that they do not all address one at once.
   int after(int distance) const { return (rank + distance) % size; }
@@ -62,6 +68,17 @@ Algorithm broadcast_by_chain;
 Algorithm reduce_in_one_step;
 Algorithm reduce_in_two_steps;
 Algorithm trade_in_pair;
+Algorithm exchange_pairwise;
+Algorithm reduce_scatter_pairwise;
+Algorithm all_gather_by_ring;
+Algorithm all_reduce_pairwise;
+Algorithm all_reduce_by_chain;
+
+// What each rank reduces of an all-reduce. The last shares may be shorter, or empty.
+inline size_t bytes_of_share(const Call& call, int ranks) {
+  const size_t element_bytes = call.kernel.element_bytes;
+  return divide_up(call.input.size / element_bytes, ranks) * element_bytes;
+}
 
 inline void send(Steps& steps, Span piece, int peer) {
   steps.push_back({Step::kLoad, 0, piece});
@@ -70,6 +87,14 @@ inline void send(Steps& steps, Span piece, int peer) {
 
 inline void receive(Steps& steps, Span piece, int peer) {
   steps.push_back({Step::kReceive, peer, {}, piece});
+}
+
+// Every rank hears from every other before any data moves. So they start together, and a time-out
+// names the rank that is missing, and not a neighbour that waits for it too.
+inline void call_the_roll(Position here, Steps& steps) {
+  for (int distance = 1; distance < here.size; ++distance) send(steps, {}, here.after(distance));
+  for (int distance = 1; distance < here.size; ++distance)
+    receive(steps, {}, here.before(distance));
 }
 
 }  // namespace pytorch_mpi::algorithms

@@ -1,5 +1,5 @@
 // A chain uses each link once, which is best when there are enough pieces to fill it. A binomial
-// tree reaches everyone in the fewest steps. A rank's *place* is its distance from the root.
+// tree reaches everyone in the fewest steps. A rank's *place* is that in the root's tour.
 #include "algorithms/algorithms.hpp"
 
 namespace pytorch_mpi::algorithms {
@@ -16,8 +16,8 @@ int parent_in_tree(int place) {
 
 bool broadcast(const Call& call, Position here, size_t round, Steps& steps, int (*parent)(int)) {
   const int root = call.signature.root;
-  const int place = (here.rank - root + here.size) % here.size;
-  const auto rank_at = [&](int other) { return (other + root) % here.size; };
+  const int place = here.layout.place_in_tour(root, here.rank);
+  const auto rank_at = [&](int other) { return here.layout.rank_in_tour(root, other); };
   const Span piece = call.input.piece(round, here.piece_bytes);
 
   for (int other = 1; round == 0 && other < here.size; ++other) {

@@ -38,8 +38,7 @@ bool reduce_in_one_step(const Call& call, Position here, size_t round, Steps& st
 // The shares are equal, and each owner delivers its result. That moves as few bytes as a ring, in
 // two steps for any group size. A piece is sent, reduced and received in three successive rounds.
 bool reduce_in_two_steps(const Call& call, Position here, size_t round, Steps& steps) {
-  const size_t element_bytes = call.kernel.element_bytes;
-  const size_t share_bytes = divide_up(call.input.size / element_bytes, here.size) * element_bytes;
+  const size_t share_bytes = bytes_of_share(call, here.size);
   const auto piece_of = [&](Span whole, int owner, size_t index) {
     return whole.piece(owner, share_bytes).piece(index, here.piece_bytes);
   };

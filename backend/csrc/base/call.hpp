@@ -27,6 +27,14 @@ enum class CallKind : uint8_t {
   kDebugComparison,
 };
 
+inline const char* name_of(CallKind kind) {
+  static constexpr const char* kNames[] = {
+      "barrier",        "broadcast",         "all_gather",         "gather",
+      "scatter",        "all_to_all",        "all_reduce",         "reduce",
+      "reduce_scatter", "sparse all_reduce", "the debugging check"};
+  return kNames[static_cast<int>(kind)];
+}
+
 // What all ranks must agree on, apart from sizes.
 struct Signature {
   static constexpr uint8_t kNoType = 255;
@@ -53,6 +61,8 @@ struct Kernel {
   size_t element_bytes = 1;
   // With two sources. It steers the algorithm, so it must not depend on the processor.
   bool is_memory_bound = true;
+  // Whether adding one source at a time to a result so far gives the same bits.
+  bool can_fold = false;
 };
 
 // Only this rank's own input and output may overlap, and only by being the very same span.

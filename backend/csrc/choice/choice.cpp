@@ -10,13 +10,26 @@ constexpr size_t kOneStepBytes = 64 << 10;
 // A piece this small reaches the peer in the cache lines that announce it.
 constexpr size_t kTinyBytes = 80;
 
+// The pieces in flight must fit the queue of a cheap switch's port, which holds about 128 KB.
+constexpr size_t kPieceOnSlowLink = 48 << 10;
+// On a faster link a piece lasts this long, which hides the latency and the cost of a message.
+constexpr double kSecondsInPiece = 400e-6;
+
+size_t total_bytes(const Spans& spans) {
+  size_t bytes = 0;
+  for (const Span span : spans) bytes += span.size;
+  return bytes;
+}
+
 bool is_worth_trading(const Call& call, int peer) {
   const size_t bytes = call.bytes_to(peer);
   return bytes > kTinyBytes && bytes == call.bytes_from(peer) && call.kernel.is_memory_bound;
 }
 
-Algorithm* algorithm_for(const Call& call, int rank, const Topology& topology, size_t piece_bytes) {
-  const size_t size = topology.size();
+// In these every rank sends to all its peers at once, which takes the fewest steps.
+Algorithm* direct_algorithm(const Call& call, int rank, const Topology& topology,
+                            size_t piece_bytes) {
+  const size_t size = topology.layout.size();
   if (size == 1) return alone;
   const bool is_pair = size == 2 && topology.shares_memory;
   const bool fits_one_step = call.input.size * (size - 1) <= std::min(kOneStepBytes, piece_bytes);
@@ -41,11 +54,83 @@ Algorithm* algorithm_for(const Call& call, int rank, const Topology& topology, s
   }
 }
 
+// Compares what the busiest machine sends, in tensors.
+bool does_chain_send_less(const Layout& layout) {
+  const double by_chain = layout.machines() == 2 ? 1 : 2, size = layout.size();
+  for (int machine = 0; machine < layout.machines(); ++machine) {
+    const double own = layout.machine_of(0, machine).size();
+    const double next = layout.machine_of(0, machine + 1).size();
+    if (own * (size - own) + (size - next) > by_chain * size) return true;
+  }
+  return false;
+}
+
+size_t piece_within(const Topology& topology, size_t bytes = SIZE_MAX) {
+  bytes = std::min(bytes, topology.largest_piece);
+  return bytes - bytes % kLargestElement;
+}
+
+// The algorithm is null where a direct one does not flood a port.
+std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology) {
+  const Layout& layout = topology.layout;
+  const size_t piece = std::max<size_t>(kPieceOnSlowLink, topology.link_rate * kSecondsInPiece);
+  const auto floods = [&](size_t bytes) { return bytes * layout.most_on_a_machine() > 2 * piece; };
+  switch (call.signature.kind) {
+    case CallKind::kBroadcast:
+      // Each port has one sender. Pieces are shortened only so that the chain fills soon.
+      return {nullptr, 4 * piece};
+    case CallKind::kAllReduce:
+      if (!floods(call.input.size)) break;
+      if (call.kernel.can_fold && layout.is_consecutive() && does_chain_send_less(layout)) {
+        return {all_reduce_by_chain, piece};
+      }
+      return {all_reduce_pairwise, piece};
+    case CallKind::kAllGather:
+      if (!floods(total_bytes(call.outputs))) break;
+      return {all_gather_by_ring, piece};
+    case CallKind::kReduceScatter:
+      if (!floods(total_bytes(call.inputs))) break;
+      return {reduce_scatter_pairwise, piece};
+    case CallKind::kAllToAll:
+      // With uneven parts, ranks may differ in the algorithm, but must not in the pieces.
+      return {floods(total_bytes(call.inputs)) ? exchange_pairwise : nullptr, piece};
+    default:
+      break;
+  }
+  return {nullptr, SIZE_MAX};
+}
+
 }  // namespace
 
 Choice choose(const Call& call, int rank, const Topology& topology) {
-  const size_t piece_bytes = topology.largest_piece - topology.largest_piece % kLargestElement;
-  return {algorithm_for(call, rank, topology, piece_bytes), piece_bytes};
+  Choice choice{nullptr, SIZE_MAX, &topology.layout};
+  if (topology.crosses_a_switch()) {
+    std::tie(choice.algorithm, choice.piece_bytes) = choose_for_switch(call, topology);
+  }
+  choice.piece_bytes = piece_within(topology, choice.piece_bytes);
+  if (!choice.algorithm) {
+    choice.algorithm = direct_algorithm(call, rank, topology, choice.piece_bytes);
+  }
+  return choice;
+}
+
+const char* Choice::name() const {
+  const std::pair<Algorithm*, const char*> names[] = {
+      {alone, "local copy"},
+      {exchange, "direct exchange"},
+      {broadcast_by_tree, "tree"},
+      {broadcast_by_chain, "chain"},
+      {reduce_in_one_step, "direct reduction in one step"},
+      {reduce_in_two_steps, "direct reduction in two steps"},
+      {trade_in_pair, "traded buffers"},
+      {exchange_pairwise, "pairwise exchange"},
+      {reduce_scatter_pairwise, "pairwise reduction"},
+      {all_gather_by_ring, "ring"},
+      {all_reduce_pairwise, "pairwise reduction and ring"},
+      {all_reduce_by_chain, "running result along a chain"}};
+  return std::find_if(std::begin(names), std::end(names),
+                      [&](const auto& entry) { return entry.first == algorithm; })
+      ->second;
 }
 
 }  // namespace pytorch_mpi

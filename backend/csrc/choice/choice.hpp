@@ -8,8 +8,11 @@ namespace pytorch_mpi {
 
 struct Choice {
   algorithms::Algorithm* algorithm;
-  // The same for any number of ranks. It never cuts an element.
+  // The same for any number of machines. It never cuts an element.
   size_t piece_bytes;
+  const Layout* layout;
+
+  const char* name() const;
 };
 
 // It reads only what the ranks must agree on, so not where their tensors live.

@@ -1,24 +1,23 @@
 // How a group's ranks are connected. All of them hold the same value, so they choose alike.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <vector>
+
+#include "base/layout.hpp"
 
 namespace pytorch_mpi {
 
 struct Topology {
-  // For each rank, a number that it shares with the ranks of its machine.
-  std::vector<int> machines;
+  Layout layout;
   // Whether shared-memory queues carry the collectives. Otherwise MPI does.
   bool shares_memory;
   // The most that the transport takes in one message.
   size_t largest_piece;
+  // In bytes a second, of the slowest link between two machines. Known if crosses_a_switch().
+  double link_rate = 0;
 
-  int size() const { return static_cast<int>(machines.size()); }
-  bool is_one_machine() const {
-    return std::count(machines.begin(), machines.end(), machines[0]) == size();
-  }
+  // Whether several ranks can send through one port. Two ranks cannot.
+  bool crosses_a_switch() const { return layout.size() > 2 && layout.machines() > 1; }
 };
 
 }  // namespace pytorch_mpi

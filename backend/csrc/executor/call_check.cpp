@@ -7,10 +7,6 @@
 namespace pytorch_mpi {
 namespace {
 
-constexpr const char* kCallNames[] = {
-    "barrier",        "broadcast",         "all_gather",         "gather",
-    "scatter",        "all_to_all",        "all_reduce",         "reduce",
-    "reduce_scatter", "sparse all_reduce", "the debugging check"};
 constexpr const char* kOperationNames[] = {"",    "SUM",  "AVG", "PRODUCT", "MIN",
                                            "MAX", "BAND", "BOR", "BXOR"};
 
@@ -40,6 +36,10 @@ void CallCheck::check(int peer, const Header& header, size_t expected_bytes) {
   if (header.call == number_ && header.bytes == expected_bytes) return;
   const Label label = header.label_as<Label>();
   if (calls_since(header) == -1) report(own_side(peer), {peer, describe(label.previous, "")});
+  if (header.call == number_) {
+    const char* difference = ", with other sizes for the remaining ranks";
+    report(own_side(peer), {peer, describe(label, members_.rank()) + difference});
+  }
   const char* when = is_for_a_later_call(header) ? "something else, and later " : "";
   report(own_side(peer), {peer, when + describe(label, members_.rank())});
 }
@@ -86,7 +86,7 @@ CallCheck::Side CallCheck::own_side(int peer) const {
 
 // "all_reduce(8 bytes of float32, SUM)".
 std::string CallCheck::describe(const Signature& signature, const std::string& sizes) const {
-  std::string text = std::string(kCallNames[static_cast<int>(signature.kind)]) + "(";
+  std::string text = std::string(name_of(signature.kind)) + "(";
   if (signature.type != Signature::kNoType) text += sizes + name_type_(signature.type);
   if (signature.operation != Operation::kNone) {
     text += std::string(", ") + kOperationNames[static_cast<int>(signature.operation)];

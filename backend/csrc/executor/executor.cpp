@@ -52,7 +52,8 @@ bool Executor::step() {
     if (!has_more_rounds_) return false;
     steps_.clear();
     next_step_ = 0;
-    const algorithms::Position here{members_.rank(), members_.size(), choice_.piece_bytes};
+    const algorithms::Position here{members_.rank(), members_.size(), choice_.piece_bytes,
+                                    *choice_.layout};
     has_more_rounds_ = choice_.algorithm(*call_, here, round_++, steps_);
   }
   if (!take(steps_[next_step_])) return false;
@@ -98,8 +99,12 @@ bool Executor::take(const Step& step) {
       return send(step.peer, step.kind == Step::kOffer);
     case Step::kReceive:
       return receive(step);
+    case Step::kAwait:
+      return await(step.peer);
     case Step::kReduce:
-      return reduce(step);
+      return reduce(step, 0, members_.size());
+    case Step::kFold:
+      return reduce(step, step.peer, step.peer + 2);
     case Step::kTrade:
       return trade(step);
   }
@@ -123,6 +128,12 @@ const Message* Executor::next_message(int peer, size_t bytes) {
   return message;
 }
 
+// The header is checked at once, since a peer in another call might never let the rest come.
+bool Executor::await(int peer) {
+  const Message* message = transport_.peek(peer);
+  return message && next_message(peer, message->header.bytes);
+}
+
 bool Executor::receive(const Step& step) {
   const Message* message = next_message(step.peer, step.output.size);
   if (!message) return false;
@@ -133,14 +144,15 @@ bool Executor::receive(const Step& step) {
   return true;
 }
 
-bool Executor::reduce(const Step& step) {
-  const int rank = members_.rank(), size = members_.size();
+// Of the ranks from `first` to before `end`, among which this one is.
+bool Executor::reduce(const Step& step, int first, int end) {
+  const int rank = members_.rank();
   const size_t bytes = step.input.size;
-  for (; peers_collected_ < size; ++peers_collected_) {
-    if (peers_collected_ == rank) continue;
-    const Message* message = next_message(peers_collected_, bytes);
+  for (int peer; (peer = first + peers_collected_) < end; ++peers_collected_) {
+    if (peer == rank) continue;
+    const Message* message = next_message(peer, bytes);
     if (!message) return false;
-    sources_[peers_collected_] = message->payload.bytes.data;
+    sources_[peer] = message->payload.bytes.data;
   }
   peers_collected_ = 0;
 
@@ -154,10 +166,10 @@ bool Executor::reduce(const Step& step) {
       current_ = buffers_.take(bytes, residence_);
     }
     const Kernel& kernel = call_->kernel;
-    kernel.reduce(current_.bytes.data, sources_.data(), size, bytes / kernel.element_bytes);
+    kernel.reduce(current_.bytes.data, &sources_[first], end - first, bytes / kernel.element_bytes);
   }
   loaded_ = step.output;
-  for (int peer = 0; peer < size; ++peer) {
+  for (int peer = first; peer < end; ++peer) {
     if (peer != rank) transport_.release(peer);
   }
   if (call_->device) buffers_.copy_in(step.output, current_, residence_);
@@ -174,7 +186,7 @@ bool Executor::trade(const Step& step) {
     transport_.release(step.peer);
     current_ = {{buffer, step.refill.size}};
   } else {
-    call_->kernel.reduce ? reduce(step) : receive(step);
+    call_->kernel.reduce ? reduce(step, 0, 2) : receive(step);
     current_ = {step.refill};
   }
   loaded_ = step.refill;
@@ -199,9 +211,19 @@ std::vector<int> Executor::late_peers() {
   } else if (blocked.kind != Step::kReceive) {
     late.push_back(blocked.peer);
   }
-  for (size_t i = next_step_; i < steps_.size() && steps_[i].kind == Step::kReceive; ++i) {
-    expect_from(steps_[i].peer);
+  // After the first round, a later step's peer may only be waiting for another's piece to pass on.
+  std::vector<bool> is_seen(members_.size());
+  for (size_t i = round_ == 1 ? 0 : next_step_; i < steps_.size(); ++i) {
+    const Step& step = steps_[i];
+    if (step.kind != Step::kReceive) {
+      if (round_ > 1) break;
+    } else if (i == next_step_ || !is_seen[step.peer]) {
+      is_seen[step.peer] = true;
+      if (i >= next_step_) expect_from(step.peer);
+    }
   }
+  std::sort(late.begin(), late.end());
+  late.erase(std::unique(late.begin(), late.end()), late.end());
   return late;
 }
 

@@ -35,8 +35,9 @@ class Executor final : private Landing {
   std::optional<Piece> room_for(int peer, const Header& header) override;
   bool take(const Step& step);
   bool send(int peer, bool offer);
+  bool await(int peer);
   bool receive(const Step& step);
-  bool reduce(const Step& step);
+  bool reduce(const Step& step, int first, int end);
   bool trade(const Step& step);
   const Message* next_message(int peer, size_t bytes);
   std::vector<int> late_peers();

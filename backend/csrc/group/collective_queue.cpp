@@ -267,7 +267,8 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
                   job.staging.device().get(),
                   job.timeout,
                   recent_turns_.add(std::move(job.turn)),
-                  connection_->all_saturate_float8};
+                  connection_->all_saturate_float8,
+                  settings_.log ? &logged_choices_ : nullptr};
   try {
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {

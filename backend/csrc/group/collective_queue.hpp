@@ -54,6 +54,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   Executor executor_;
   std::exception_ptr first_failure_;
   RecentTurns recent_turns_;
+  std::set<std::string> logged_choices_;
   std::atomic<bool> is_executing_{false};
 
   std::mutex mutex_;

@@ -1,5 +1,9 @@
 #include "group/context.hpp"
 
+#include <cmath>
+
+#include "mpi/runtime.hpp"
+
 namespace pytorch_mpi {
 namespace {
 
@@ -8,17 +12,32 @@ Span bytes_of(T* items, size_t count) {
   return {reinterpret_cast<std::byte*>(items), count * sizeof(T)};
 }
 
+std::string describe(CallKind kind, const Choice& choice, const Topology& topology) {
+  const Layout& layout = topology.layout;
+  const std::string text = c10::str(name_of(kind), " of ", layout.size(), " ranks: ", choice.name(),
+                                    ", in pieces of up to ", choice.piece_bytes, " bytes");
+  if (!topology.crosses_a_switch()) return text;
+  return c10::str(text, ", between ", layout.machines(), " machines at ",
+                  std::lround(topology.link_rate * 8e-6), " Mbit/s");
+}
+
 }  // namespace
 
 void Context::run(Call call) const {
   call.device = device;
   call.signature.overtaken_by = overtaken_by;
-  executor.start(call, choose(call, rank(), topology), bounded(timeout));
+  const Choice choice = choose(call, rank(), topology);
+  if (logged && size() > 1) {
+    const auto [line, is_new] = logged->insert(describe(call.signature.kind, choice, topology));
+    if (is_new) runtime::log(*line);
+  }
+  executor.start(call, choice, bounded(timeout));
   executor.finish();
 }
 
 std::vector<std::string> Context::all_gather_text(CallKind kind, std::string text) const {
-  const Context on_host{members, topology, executor, nullptr, timeout, overtaken_by};
+  Context on_host = *this;
+  on_host.device = nullptr;
   uint64_t length = text.size();
   std::vector<uint64_t> lengths(size());
   on_host.run({{kind},

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <set>
+
 #include "executor/executor.hpp"
 
 namespace pytorch_mpi {
@@ -14,7 +16,8 @@ struct Context {
   DeviceMemory* device;
   Duration timeout;
   uint8_t overtaken_by;
-  bool may_saturate_float8 = false;
+  bool may_saturate_float8;
+  std::set<std::string>* logged;  // The choices so far, or null to log none.
 
   int rank() const { return members.rank(); }
   int size() const { return members.size(); }

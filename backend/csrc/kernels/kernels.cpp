@@ -152,8 +152,9 @@ void sum_half_precision(std::byte* result, const std::byte* const* sources, int 
 template <typename Format, typename Method>
 Kernel kernel() {
   static_assert(kLargestElement % sizeof(typename Format::Stored) == 0);
-  return {reduce_blocks<Format, Method>, sizeof(typename Format::Stored),
-          std::is_same_v<typename Format::Stored, typename Format::Wide>};
+  constexpr bool kIsWide = std::is_same_v<typename Format::Stored, typename Format::Wide>;
+  return {reduce_blocks<Format, Method>, sizeof(typename Format::Stored), kIsWide,
+          kIsWide && !std::is_same_v<Method, Average>};
 }
 
 template <typename Format>

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "kernels/kernels.hpp"
+#include "mpi/link_rate.hpp"
 #include "mpi/meeting.hpp"
 #include "mpi/transport.hpp"
 #include "transports/shared_memory.hpp"
@@ -15,8 +16,12 @@ struct Greeting {
   int32_t machine;
   int32_t address;
   bool saturates_float8;
+  double link_rate;
   SharedMemory::Address memory;  // Rank 0's.
 };
+
+// Zero until a group of all ranks has measured it. Later groups then need not.
+std::atomic<double> link_rate_of_world{0};
 
 // Unlike the other variables it may differ between ranks, since each can decline for itself.
 bool is_shared_memory_switched_off() {
@@ -40,14 +45,17 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   Meeting meeting(members, timeout);
   const std::vector<Greeting> greetings = meeting.exchange_values(
       Greeting{runtime::machine(), runtime::new_address(), pytorch_saturates_float8(),
-               memory ? memory->address() : SharedMemory::Address{}});
-  std::vector<int> addresses;
+               link_rate_of_world, memory ? memory->address() : SharedMemory::Address{}});
+  std::vector<int> machines, addresses;
+  topology.link_rate = greetings[0].link_rate;
   for (const Greeting& greeting : greetings) {
-    topology.machines.push_back(greeting.machine);
+    machines.push_back(greeting.machine);
+    topology.link_rate = std::min(topology.link_rate, greeting.link_rate);
     addresses.push_back(greeting.address);
     all_saturate_float8 &= greeting.saturates_float8;
   }
-  if (!may_share || !topology.is_one_machine()) {
+  topology.layout = Layout(machines);
+  if (!may_share || topology.layout.machines() > 1) {
     memory.reset();
   } else if (rank != 0) {
     memory = SharedMemory::attach(greetings[0].memory, memory_bytes);
@@ -65,6 +73,10 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   if (!topology.shares_memory) {
     for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses,
                                                      in_fragments);
+    if (!topology.crosses_a_switch() || topology.link_rate > 0) return;
+    topology.link_rate =
+        measure_link_rate(meeting, members, topology.layout, *for_collectives, timeout);
+    if (size == runtime::size()) link_rate_of_world = topology.link_rate;
     return;
   }
   memory->stop_offering();

@@ -73,9 +73,18 @@ std::vector<std::string> Meeting::exchange(const std::string& own) {
       if (wait.pause(false)) wait.check_for(late);
     }
   } catch (const CommunicationError& error) {
-    tell_all(kLeaving, error.what());
+    leave(error);
     throw;
   }
+}
+
+void Meeting::leave(const CommunicationError& reason) {
+  tell_all(kLeaving, reason.what());
+}
+
+void Meeting::check_for_leavers() {
+  std::vector<std::string> contents(members_.size());
+  collect(contents);
 }
 
 void Meeting::tell_all(int64_t turn, const std::string& content) {

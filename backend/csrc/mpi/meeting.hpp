@@ -5,6 +5,7 @@
 // the others have left, and joins them in the next.
 #pragma once
 
+#include "base/errors.hpp"
 #include "mpi/members.hpp"
 
 namespace pytorch_mpi {
@@ -26,6 +27,11 @@ class Meeting {
     }
     return values;
   }
+
+  // For what members do between two exchanges: tells the others why this one gives up, and throws
+  // if another has.
+  void leave(const CommunicationError& reason);
+  void check_for_leavers();
 
  private:
   void tell_all(int64_t turn, const std::string& content);

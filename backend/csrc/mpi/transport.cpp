@@ -42,14 +42,18 @@ MpiTransport::~MpiTransport() {
 }
 
 void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
-  const bool is_enclosed = !needs_buffer(header.bytes) && !payload.is_on_device;
-  const size_t enclosed_bytes = is_enclosed ? header.bytes : 0;
-  std::deque<InFlight>& outgoing = links_[peer].outgoing;
-  InFlight& sent = outgoing.emplace_back();
-  sent.envelope.reset(new std::byte[kHeaderRoom + enclosed_bytes]);
+  const bool is_copied = !needs_buffer(header.bytes) && !payload.is_on_device;
+  const size_t copied_bytes = is_copied ? header.bytes : 0;
+  Link& link = links_[peer];
+  if (std::exchange(link.latest_call, header.call) != header.call) link.enclosed_run = 0;
+  link.enclosed_run += copied_bytes;
+  const bool is_enclosed = is_copied && link.enclosed_run <= kLongestEnclosedRun;
+
+  InFlight& sent = link.outgoing.emplace_back();
+  sent.envelope.reset(new std::byte[kHeaderRoom + copied_bytes]);
   std::fill_n(sent.envelope.get(), kHeaderRoom, std::byte{0});
   std::memcpy(sent.envelope.get(), &header, sizeof header);
-  std::copy_n(payload.bytes.data, enclosed_bytes, sent.envelope.get() + kHeaderRoom);
+  std::copy_n(payload.bytes.data, copied_bytes, sent.envelope.get() + kHeaderRoom);
 
   const auto post = [&](Span bytes, int tag, bool is_synchronous) {
     const auto isend = is_synchronous ? MPI_Issend : MPI_Isend;
@@ -59,13 +63,16 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
           is_synchronous ? "MPI_Issend" : "MPI_Isend");
     track(request, sent);
   };
-  post({sent.envelope.get(), kHeaderRoom + enclosed_bytes}, 2 * addresses_[peer], false);
+  post({sent.envelope.get(), kHeaderRoom + (is_enclosed ? copied_bytes : 0)}, 2 * addresses_[peer],
+       false);
   if (!is_enclosed) {
-    sent.message.payload = payload;
-    const Spans parts = fragments(header, payload);
+    link.enclosed_run = 0;
+    sent.message.payload =
+        is_copied ? Piece{{sent.envelope.get() + kHeaderRoom, copied_bytes}} : payload;
+    const Spans parts = fragments(header, sent.message.payload);
     for (const Span& part : parts) post(part, 2 * addresses_[peer] + 1, &part == &parts.back());
   }
-  if (sent.requests == 0) outgoing.pop_back();
+  if (sent.requests == 0) link.outgoing.pop_back();
 }
 
 Spans MpiTransport::fragments(const Header& header, const Piece& payload) const {

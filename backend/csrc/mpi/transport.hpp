@@ -7,6 +7,7 @@
 // That payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer one would wait
 // for the receiver's answer, which queues behind the receiver's own data, so that the two
 // directions of a link took turns. The last fragment is synchronous, which holds the sender back.
+// Nothing holds back an envelope, so in a long run of small payloads some follow by themselves too.
 #pragma once
 
 #include <mpi.h>
@@ -39,6 +40,7 @@ class MpiTransport final : public Transport {
   // For each peer. They bound the buffers, and the requests that MPI has to test.
   static constexpr size_t kMessagesOutgoing = 4;
   static constexpr size_t kPayloadsIncoming = 2;
+  static constexpr size_t kLongestEnclosedRun = 384 << 10;
 
   struct InFlight {
     std::unique_ptr<std::byte[]> envelope;
@@ -50,6 +52,8 @@ class MpiTransport final : public Transport {
   struct Link {
     std::deque<InFlight> outgoing;
     std::deque<InFlight> incoming;
+    uint32_t latest_call = 0;
+    size_t enclosed_run = 0;  // In bytes, of that call.
   };
 
   Spans fragments(const Header& header, const Piece& payload) const;

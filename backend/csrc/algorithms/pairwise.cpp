@@ -1,0 +1,182 @@
+// Schedules for a switch, in which a machine receives from about one other at a time. If all sent
+// to all at once, a port's queue would overflow, and TCP would back off.
+//
+// A rank sends kPiecesInFlight pieces, and after that one more for each that arrives.
+#include "algorithms/algorithms.hpp"
+
+namespace pytorch_mpi::algorithms {
+namespace {
+
+// With one, a link would be idle for its latency after each piece.
+constexpr size_t kPiecesInFlight = 2;
+
+size_t most_pieces(const Spans& spans, Position here) {
+  size_t bytes = 0;
+  for (const Span span : spans) bytes = std::max(bytes, span.size);
+  return here.pieces_in(bytes);
+}
+
+// One round of a *pairwise exchange*. Its turn k goes to the rank k after, and comes from the rank
+// k before. `part(peer)` is all that goes to a peer, and `take(peer)` takes its piece of the round.
+template <typename Part, typename Take>
+void take_turns(Part part, Take take, Position here, size_t round, Steps& steps) {
+  const size_t peers = here.size - 1;
+  const auto give = [&](size_t turn) {
+    const int peer = here.after(1 + turn % peers);
+    const size_t index = turn / peers;
+    if (index >= here.pieces_in(part(peer).size)) return;
+    send(steps, part(peer).piece(index, here.piece_bytes), peer);
+  };
+  for (size_t turn = 0; round == 0 && turn < kPiecesInFlight; ++turn) give(turn);
+  for (size_t turn = 0; turn < peers; ++turn) {
+    take(here.before(1 + turn));
+    give(round * peers + turn + kPiecesInFlight);
+  }
+}
+
+// `part(owner)` is what this rank adds to that rank's result.
+template <typename Part>
+void reduce_in_turns(Part part, Span result, Position here, size_t round, Steps& steps) {
+  const bool has_piece = round < here.pieces_in(result.size);
+  const auto await = [&](int peer) {
+    if (has_piece) steps.push_back({Step::kAwait, peer});
+  };
+  take_turns(part, await, here, round, steps);
+  if (!has_piece) return;
+  steps.push_back({Step::kReduce, 0, part(here.rank).piece(round, here.piece_bytes),
+                   result.piece(round, here.piece_bytes)});
+}
+
+// Takes every rank's part to all others. The machines' leaders pass each piece on round a *ring*,
+// and hand it to their own machines' ranks, so it enters a machine once.
+//
+// A machine's *items* are the first piece of each of its ranks, then the second, and so on. Some
+// are missing, so that all machines count alike.
+template <typename Place>
+class Ring {
+ public:
+  // `place(owner)` is where that rank's part goes.
+  Ring(Span own, Place place, Position here, Steps& steps)
+      : own_(own),
+        place_(place),
+        here_(here),
+        steps_(steps),
+        home_(here.layout.machine_of(here.rank)) {}
+
+  // Returns whether another round follows, if the longest part has so many `pieces`.
+  bool describe(size_t round, size_t pieces) {
+    const size_t first = round * kPiecesInFlight, end = first + kPiecesInFlight;
+    if (round == 0 && !leads()) hand_in(0);
+    for (size_t item = 0; round == 0 && item < end; ++item) launch(item);
+    const int machines = here_.layout.machines();
+    for (int distance = 1; distance < machines; ++distance) {
+      const bool ends_here = distance + 1 == machines;
+      for (size_t item = first; item < end; ++item) {
+        if (const auto found = find(here_.layout.machine_of(here_.rank, -distance), item)) {
+          receive(steps_, found->piece, leads() ? leader(-1) : leader(0));
+          if (leads()) pass_on(found->owner, !ends_here);
+        }
+        if (ends_here) launch(item + kPiecesInFlight);
+      }
+    }
+    return end < pieces * here_.layout.most_on_a_machine();
+  }
+
+ private:
+  struct Item {
+    int owner;
+    size_t index;
+    Span piece;
+  };
+
+  int leader(int after) const { return here_.layout.machine_of(here_.rank, after)[0]; }
+  bool leads() const { return home_[0] == here_.rank; }
+
+  std::optional<Item> find(const std::vector<int>& machine, size_t item) const {
+    const size_t lanes = here_.layout.most_on_a_machine(), index = item / lanes;
+    if (item % lanes >= machine.size()) return std::nullopt;
+    const int owner = machine[item % lanes];
+    if (index >= here_.pieces_in(place_(owner).size)) return std::nullopt;
+    return Item{owner, index, place_(owner).piece(index, here_.piece_bytes)};
+  }
+
+  // Sets one of this machine's own items on its way.
+  void launch(size_t item) {
+    const auto found = find(home_, item);
+    if (!found) return;
+    if (found->owner != here_.rank) {
+      receive(steps_, found->piece, leads() ? found->owner : leader(0));
+    } else if (leads()) {
+      steps_.push_back({Step::kLoad, 0, own_.piece(found->index, here_.piece_bytes)});
+    } else {
+      hand_in(found->index + 1);  // One ahead, so that the leader need not wait for it.
+    }
+    if (leads()) pass_on(found->owner, true);
+  }
+
+  void hand_in(size_t index) {
+    if (index >= here_.pieces_in(own_.size)) return;
+    send(steps_, own_.piece(index, here_.piece_bytes), leader(0));
+  }
+
+  void pass_on(int owner, bool to_next_machine) {
+    if (to_next_machine) steps_.push_back({Step::kSend, leader(1)});
+    for (const int rank : home_) {
+      if (rank != here_.rank && rank != owner) steps_.push_back({Step::kSend, rank});
+    }
+  }
+
+  const Span own_;
+  const Place place_;
+  const Position here_;
+  Steps& steps_;
+  const std::vector<int>& home_;
+};
+
+}  // namespace
+
+// It sends the same messages as exchange(), so the ranks of one call may differ in which they use.
+bool exchange_pairwise(const Call& call, Position here, size_t round, Steps& steps) {
+  const auto take = [&](int peer) {
+    if (round >= here.pieces_in(call.outputs[peer].size)) return;
+    receive(steps, call.outputs[peer].piece(round, here.piece_bytes), peer);
+  };
+  take_turns([&](int peer) { return call.inputs[peer]; }, take, here, round, steps);
+  steps.push_back({Step::kCopy, 0, call.inputs[here.rank].piece(round, here.piece_bytes),
+                   call.outputs[here.rank].piece(round, here.piece_bytes)});
+  return round + 1 < std::max(most_pieces(call.inputs, here), most_pieces(call.outputs, here));
+}
+
+bool reduce_scatter_pairwise(const Call& call, Position here, size_t round, Steps& steps) {
+  if (round == 0) call_the_roll(here, steps);
+  reduce_in_turns([&](int owner) { return call.inputs[owner]; }, call.output, here, round, steps);
+  return round + 1 < most_pieces(call.inputs, here);
+}
+
+bool all_gather_by_ring(const Call& call, Position here, size_t round, Steps& steps) {
+  if (round == 0) call_the_roll(here, steps);
+  const Span own = call.inputs[here.rank];
+  Ring ring(own, [&](int owner) { return call.outputs[owner]; }, here, steps);
+  const bool has_more = ring.describe(round, most_pieces(call.outputs, here));
+  // A little in each round, so that the link does not run dry meanwhile.
+  const size_t bytes = kPiecesInFlight * here.piece_bytes;
+  steps.push_back(
+      {Step::kCopy, 0, own.piece(round, bytes), call.outputs[here.rank].piece(round, bytes)});
+  return has_more;
+}
+
+// A ring cannot do the first half too, since it would add each share up in a different order.
+bool all_reduce_pairwise(const Call& call, Position here, size_t round, Steps& steps) {
+  if (round == 0) call_the_roll(here, steps);
+  const size_t share_bytes = bytes_of_share(call, here.size);
+  const auto part = [&](int owner) { return call.input.piece(owner, share_bytes); };
+  const auto place = [&](int owner) { return call.output.piece(owner, share_bytes); };
+  const size_t pieces = here.pieces_in(share_bytes);
+  if (round >= pieces) {
+    return Ring(place(here.rank), place, here, steps).describe(round - pieces, pieces);
+  }
+  reduce_in_turns(part, place(here.rank), here, round, steps);
+  return true;
+}
+
+}  // namespace pytorch_mpi::algorithms

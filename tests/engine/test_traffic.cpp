@@ -1,0 +1,138 @@
+// What the chosen algorithms put on the network, against the formulas of the performance page.
+// The steps are only read, and not taken, so the tensors can have their real sizes.
+#include "cases.hpp"
+#include "choice/choice.hpp"
+
+namespace pytorch_mpi::tests {
+namespace {
+
+using algorithms::Step;
+
+constexpr double kGigabit = 118e6;
+
+struct Traffic {
+  std::vector<size_t> sent, received;  // By each machine's leader.
+  size_t most_senders = 0;             // That some machine gets data from.
+};
+
+Call call_of(CallKind kind, int size, size_t bytes, bool can_fold = true) {
+  const Span whole{nullptr, bytes};
+  Call call{{kind, 0}};
+  call.kernel = kCombine;
+  call.kernel.can_fold = can_fold;
+  if (kind == CallKind::kAllReduce || kind == CallKind::kBroadcast) {
+    call.input = call.output = whole;
+    if (kind == CallKind::kBroadcast) call.signature.root = size / 2 + 1;
+    return call;
+  }
+  call.inputs = split_evenly(whole, size);
+  if (kind == CallKind::kReduceScatter) {
+    call.output = call.inputs[0];
+  } else {
+    call.outputs = call.inputs;
+  }
+  return call;
+}
+
+template <typename Visit>
+void for_each_step(const Call& call, const Topology& topology, int rank, Visit visit) {
+  const Choice choice = choose(call, rank, topology);
+  const algorithms::Position here{rank, topology.layout.size(), choice.piece_bytes,
+                                  topology.layout};
+  algorithms::Steps steps;
+  size_t current = 0;
+  for (size_t round = 0, more = true; more; ++round, steps.clear()) {
+    more = choice.algorithm(call, here, round, steps);
+    for (const Step& step : steps) {
+      if (step.kind == Step::kReceive) current = step.output.size;
+      if (step.kind == Step::kLoad || step.kind == Step::kReduce || step.kind == Step::kFold) {
+        current = step.input.size;
+      }
+      visit(step, current);
+    }
+  }
+}
+
+Traffic traffic_of(const Call& call, const Layout& layout) {
+  const Topology topology{layout, false, 512 << 10, kGigabit};
+  Traffic traffic{std::vector<size_t>(layout.size()), std::vector<size_t>(layout.size())};
+  std::vector<std::vector<bool>> senders(layout.size(), std::vector<bool>(layout.size()));
+  for (int rank = 0; rank < layout.size(); ++rank) {
+    const int from = layout.machine_of(rank)[0];
+    for_each_step(call, topology, rank, [&](const Step& step, size_t bytes) {
+      const int to = layout.machine_of(step.peer)[0];
+      if (step.kind != Step::kSend || bytes == 0 || to == from) return;
+      traffic.sent[from] += bytes;
+      traffic.received[to] += bytes;
+      senders[to][from] = true;
+    });
+  }
+  for (const std::vector<bool>& row : senders) {
+    traffic.most_senders =
+        std::max<size_t>(traffic.most_senders, std::count(row.begin(), row.end(), true));
+  }
+  return traffic;
+}
+
+void check_busiest(const Traffic& traffic, size_t bytes) {
+  CHECK(*std::max_element(traffic.sent.begin(), traffic.sent.end()) == bytes);
+  CHECK(*std::max_element(traffic.received.begin(), traffic.received.end()) == bytes);
+}
+
+}  // namespace
+
+TEST_CASE("a machine's link carries what the formulas say") {
+  for (const auto& [m, k] :
+       {std::pair<size_t, size_t>{3, 1}, {4, 1}, {16, 1}, {256, 1}, {2, 4}, {4, 2}, {8, 8}}) {
+    const size_t n = m * k, part = n > 16 ? 8 << 10 : 200 << 10, S = n * part;
+    for (const Layout& layout : {in_blocks(n, k), dealt_round(n, m)}) {
+      INFO(n, " ranks on ", m, " machines, consecutive: ", layout.is_consecutive());
+      const size_t gathered = S / m * (m - 1), exchanged = k * gathered;
+      const Traffic ring = traffic_of(call_of(CallKind::kAllGather, n, S), layout);
+      check_busiest(ring, gathered);
+      CHECK(ring.most_senders == 1);
+      check_busiest(traffic_of(call_of(CallKind::kReduceScatter, n, S), layout), exchanged);
+      check_busiest(traffic_of(call_of(CallKind::kAllToAll, n, S), layout), exchanged);
+      check_busiest(traffic_of(call_of(CallKind::kAllReduce, n, S, false), layout),
+                    exchanged + gathered);
+      check_busiest(traffic_of(call_of(CallKind::kBroadcast, n, n << 18), layout), n << 18);
+      if (k == 1) break;
+
+      const Traffic folded = traffic_of(call_of(CallKind::kAllReduce, n, S), layout);
+      check_busiest(folded, !layout.is_consecutive() ? exchanged + gathered : m == 2 ? S : 2 * S);
+      if (layout.is_consecutive()) CHECK(folded.most_senders == 1);
+    }
+  }
+}
+
+TEST_CASE("a rank is never further ahead of what it has received than a port can queue") {
+  for (const int size : {3, 4, 8, 16}) {
+    const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit};
+    for (const CallKind kind : {CallKind::kAllReduce, CallKind::kAllGather,
+                                CallKind::kReduceScatter, CallKind::kAllToAll}) {
+      const Call call = call_of(kind, size, size * (960 << 10));
+      const long piece = choose(call, 0, topology).piece_bytes;
+      long ahead = 0, furthest = 0;
+      for_each_step(call, topology, 1, [&](const Step& step, long bytes) {
+        if (step.kind == Step::kSend) furthest = std::max(furthest, ahead += bytes);
+        if (step.kind == Step::kReceive) ahead -= bytes;
+        if (step.kind == Step::kAwait) ahead -= piece;
+      });
+      CHECK_MESSAGE(furthest > piece, name_of(kind));
+      CHECK_MESSAGE(furthest <= 128000, name_of(kind));
+      CHECK(ahead == 0);
+    }
+  }
+}
+
+TEST_CASE("pieces grow with the link's rate, up to the setting") {
+  const Call call = call_of(CallKind::kAllReduce, 4, 64 << 20);
+  const auto piece_at = [&](double rate) {
+    return choose(call, 0, {in_blocks(4, 1), false, 512 << 10, rate}).piece_bytes;
+  };
+  CHECK(piece_at(kGigabit / 10) == piece_at(kGigabit));
+  CHECK(piece_at(2.5 * kGigabit) > 2 * piece_at(kGigabit));
+  CHECK(piece_at(100 * kGigabit) == 512 << 10);
+}
+
+}  // namespace pytorch_mpi::tests
