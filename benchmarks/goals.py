@@ -1,7 +1,8 @@
 """The backend's speed goals, judged from a comparison's results."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ _LEADS = {4: {BUILTIN: 1.8, GLOO: 20}, 4096: {BUILTIN: 1.5, GLOO: 20}}
 _LEADS[64 * _MIB] = {BUILTIN: 2.5, GLOO: 4}
 _NEVER_UNDER = 0.95
 _LARGE = 16 * _MIB
+_AT_THE_WIRE = {"all_reduce": 0.97, "all_gather": 0.97, "reduce_scatter": 0.97}
+_ON_TWO_LEVELS = {"all_reduce": 1.5, "all_gather": 1.5}
 
 
 class Goal(NamedTuple):
@@ -43,11 +46,14 @@ def lead(seconds: Json, peers: tuple[str, ...] = PEERS) -> float | None:
 
 def judge(results: Json) -> list[Goal]:
     """Return the goals that these results bear on. All are stated for float32."""
-    judges = {
+    judges: dict[str, Callable[[Json], Iterator[Goal]]] = {
         names.ONE_MACHINE: _one_machine,
         names.FOUR_RANKS: _four_ranks,
         names.TCP: _tcp,
         names.SHAPED: _shaped,
+        names.FOUR_HOSTS: partial(_on_switch, "Four hosts", _AT_THE_WIRE),
+        names.EIGHT_HOSTS: partial(_on_switch, "Eight hosts", _AT_THE_WIRE),
+        names.TWO_HOSTS_OF_FOUR: partial(_on_switch, "Two hosts of four", _ON_TWO_LEVELS),
     }
     return [
         goal
@@ -96,6 +102,11 @@ def _shaped(setting: Json) -> Iterator[Goal]:
             share = link and row["bytes"] / median(row["seconds"][OURS]) / link
             subject = f"1 Gbit/s, all_reduce of {format_size(row['bytes'])}, share of iperf3's rate"
             yield Goal(subject, "at least", 0.9, share)
+
+
+def _on_switch(label: str, limits: dict[str, float], setting: Json) -> Iterator[Goal]:
+    for operation, limit in limits.items():
+        yield from _worst_lead(f"{label}, {operation}", _rows(setting, operation), (GLOO,), limit)
 
 
 def _rows(setting: Json, operation: str) -> list[Json]:

@@ -17,10 +17,9 @@ import options
 from names import Json
 
 HERE = Path(__file__).resolve().parent
-TWO_HOSTS = HERE.parent / "tests" / "backend" / "two_hosts.sh"
+SWITCH = HERE.parent / "tests" / "backend" / "switch.sh"
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
 ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
-SHAPER = "tbf rate 1gbit burst 128kb latency 20ms"
 
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path(), "/usr/sbin"]),
@@ -43,18 +42,27 @@ print(time.perf_counter() - started)
 
 
 class Setting(NamedTuple):
-    placement: tuple[str, ...]
-    operations: tuple[str, ...]
-    sizes: tuple[int, ...]
-    samples_divisor: int = 1  # For a setting whose calls are slow.
+    hosts: int
+    ranks_on_each: int
+    operations: tuple[str, ...] = ("all_reduce",)
+    sizes: tuple[int, ...] = names.SOME_SIZES
+    rate: str = ""  # Of each link, as tc writes it.
+    only_gloo: bool = False  # Where MPI's own collectives take seconds.
 
 
-_ONE_ON_EACH = ("--host", "10.77.0.1,10.77.0.2", "-n", "2")
+def _on_switch(hosts: int, ranks_on_each: int, rate: str) -> Setting:
+    return Setting(hosts, ranks_on_each, names.OPERATIONS, (8 << 20,), rate, only_gloo=True)
+
+
+# More hosts get slower links, so that two cores are not the limit.
 SETTINGS = {
-    names.ONE_MACHINE: Setting(("-n", "2"), names.OPERATIONS, names.ALL_SIZES),
-    names.FOUR_RANKS: Setting(("-n", "4"), ("all_reduce",), names.SOME_SIZES),
-    names.TCP: Setting(_ONE_ON_EACH, ("all_reduce",), names.SOME_SIZES),
-    names.SHAPED: Setting(_ONE_ON_EACH, ("all_reduce",), names.SOME_SIZES, samples_divisor=3),
+    names.ONE_MACHINE: Setting(1, 2, names.OPERATIONS, names.ALL_SIZES),
+    names.FOUR_RANKS: Setting(1, 4),
+    names.TCP: Setting(2, 1),
+    names.SHAPED: Setting(2, 1, rate="1gbit"),
+    names.FOUR_HOSTS: _on_switch(4, 1, "400mbit"),
+    names.EIGHT_HOSTS: _on_switch(8, 1, "200mbit"),
+    names.TWO_HOSTS_OF_FOUR: _on_switch(2, 4, "400mbit"),
 }
 
 
@@ -65,13 +73,13 @@ def output_of(*command: object, **variables: str) -> str:
     ).stdout
 
 
-def unavailable_reason(name: str) -> str | None:
+def unavailable_reason(setting: Setting) -> str | None:
     """Say why this machine cannot provide the setting, if it cannot."""
-    if name not in (names.TCP, names.SHAPED):
+    if setting.hosts == 1:
         return None
-    probe = "ip link add name lan type veth"
-    if name == names.SHAPED:
-        probe += f" && tc qdisc add dev lan root {SHAPER}"
+    probe = "ip link add type bridge && ip link add name lan type veth"
+    if setting.rate:
+        probe += " && tc qdisc add dev lan root tbf rate 1gbit burst 70kb limit 1mb"
     outcome = subprocess.run([*ISOLATED, "sh", "-c", probe], capture_output=True, text=True)
     if outcome.returncode:
         return f"it needs iproute2, user namespaces and the kernel's help: {outcome.stderr.strip()}"
@@ -81,7 +89,7 @@ def unavailable_reason(name: str) -> str | None:
 def link_speed(on_hosts: list[object]) -> float:
     """Return the bytes per second that iperf3 gets in each direction, with both in use."""
     script = """
-        "$PRTE_MCA_plm_ssh_agent" second iperf3 --server --one-off --daemon
+        "$PRTE_MCA_plm_ssh_agent" 10.77.0.2 iperf3 --server --one-off --daemon
         sleep 0.5
         iperf3 --client 10.77.0.2 --bidir --omit 1 --time 3 --json
     """
@@ -91,22 +99,27 @@ def link_speed(on_hosts: list[object]) -> float:
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
-    if reason := unavailable_reason(name):
-        return {"skipped": reason}
     setting = SETTINGS[name]
+    if reason := unavailable_reason(setting):
+        return {"skipped": reason}
     plan = {
         "operations": args.operations or setting.operations,
         "sizes": [size for sizes in args.sizes for size in sizes] or setting.sizes,
         "dtype": args.dtype,
-        "samples": max(2, args.samples // setting.samples_divisor),
+        "samples": max(2, args.samples // 3) if setting.rate else args.samples,
         "extras": name == names.ONE_MACHINE and not args.sizes,
         "c_library": str(folder / "from_c.so"),
+        "only_gloo": setting.only_gloo,
     }
     on_hosts: list[object] = []
-    if name in (names.TCP, names.SHAPED):
-        shaper = SHAPER if name == names.SHAPED else ""
-        on_hosts = [*ISOLATED, "env", f"QDISC={shaper}", TWO_HOSTS, folder]
-    mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", *setting.placement]
+    ranks = setting.hosts * setting.ranks_on_each
+    mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+    if setting.hosts > 1:
+        on_hosts = [*ISOLATED, "env", f"RATE={setting.rate}", SWITCH, folder, setting.hosts]
+        slots = (f"10.77.0.{host + 1}:{setting.ranks_on_each}" for host in range(setting.hosts))
+        mpirun += ["--host", ",".join(slots)]
+        if ranks > len(os.sched_getaffinity(0)):  # MPI cannot know that the hosts share cores.
+            mpirun += ["--mca", "mpi_yield_when_idle", "1"]
     program = [sys.executable, HERE / "ranks.py", json.dumps(plan), folder / "results"]
     sys.stderr.write(output_of(*on_hosts, *mpirun, *program))
 

@@ -14,11 +14,17 @@ ONE_MACHINE = "one-machine"
 FOUR_RANKS = "four-ranks"
 TCP = "tcp"
 SHAPED = "tcp-1gbit"
+FOUR_HOSTS = "four-hosts"
+EIGHT_HOSTS = "eight-hosts"
+TWO_HOSTS_OF_FOUR = "two-hosts-of-four"
 SETTINGS = {
     ONE_MACHINE: "Two ranks on one machine",
     FOUR_RANKS: "Four ranks on one machine",
     TCP: "Two hosts over TCP",
     SHAPED: "Two hosts over TCP at 1 Gbit/s",
+    FOUR_HOSTS: "Four hosts at 400 Mbit/s",
+    EIGHT_HOSTS: "Eight hosts at 200 Mbit/s",
+    TWO_HOSTS_OF_FOUR: "Two hosts of four ranks at 400 Mbit/s",
 }
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")

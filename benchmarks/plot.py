@@ -17,6 +17,8 @@ def draw(results: Json, path: Path) -> None:
     for name, setting in results["settings"].items():
         for row in setting.get("collectives", []):
             panels.setdefault(f"{row['operation']}\n{names.SETTINGS[name]}", []).append(row)
+    # One size makes no curve.
+    panels = {title: rows for title, rows in panels.items() if len(rows) > 1} or panels
 
     lines = len(panels) // _COLUMNS + bool(len(panels) % _COLUMNS)
     figure = Figure(figsize=(3.2 * _COLUMNS, 3.2 * lines + 0.4), layout="constrained")

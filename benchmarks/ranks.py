@@ -11,7 +11,7 @@ import contenders
 import torch
 import torch.distributed as dist
 import training
-from names import IDLE, OURS, Json
+from names import GLOO, IDLE, OURS, Json
 
 from pytorch_mpi.bench import timing
 from pytorch_mpi.bench.cases import Case
@@ -21,7 +21,10 @@ Groups = dict[str, dist.ProcessGroup]
 
 
 def time_collective(case: Case, groups: Groups, plan: Json) -> Json:
-    loops = contenders.loops_for(case, groups, Path(plan["c_library"]))
+    if plan["only_gloo"]:
+        loops = contenders.loops_for(case, {name: groups[name] for name in (OURS, GLOO)})
+    else:
+        loops = contenders.loops_for(case, groups, Path(plan["c_library"]))
     contenders.require_right(case, loops)
     seconds = timing.time_interleaved(loops, plan["samples"], SECONDS_PER_SAMPLE)
     contenders.require_right(case, loops)

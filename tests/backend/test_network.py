@@ -1,0 +1,134 @@
+"""Jobs that cross a network."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+
+import jobs
+import pytest
+
+ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
+ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
+
+pytestmark = pytest.mark.slow
+
+
+def run_on_hosts(folder, source, hosts, **variables):
+    """`hosts` has a digit for each rank: the number of its host."""
+    path = f"{os.environ['PATH']}:/usr/sbin"
+    probe = [*ISOLATED, "sh", "-c", "ip link add type veth && ip link add type bridge"]
+    refusal = subprocess.run(probe, env={"PATH": path}, capture_output=True, text=True)
+    if refusal.returncode:
+        pytest.skip(f"it needs iproute2 and user namespaces: {refusal.stderr}")
+
+    script = jobs.write_script(folder, source)
+    (folder / "hosts").write_text("".join(f"10.77.0.{host}\n" for host in hosts))
+    mpirun = ["mpirun", "--bind-to", "none", "--map-by", "seq", "--hostfile", folder / "hosts"]
+    switch = [*ISOLATED, jobs.HERE / "switch.sh", folder, max(hosts)]
+    # MPI takes each host to have cores of its own, and would spin on them.
+    variables |= {"PATH": path, "PYTHONPATH": jobs.HERE, "OMPI_MCA_mpi_yield_when_idle": 1}
+    command = [*switch, *mpirun, "-n", str(len(hosts)), sys.executable, script]
+    return jobs.finish(jobs.start(command, **variables)).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("hosts", "large_all_reduce"),
+    [("123", "pairwise reduction and ring"), ("1122", "running result along a chain")],
+)
+def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, large_all_reduce):
+    source = f"""
+        import socket, devices, random_cases
+        simulated = devices.Simulated({simulator!r}).name
+        dist.init_process_group("mpi")
+        for collective in random_cases.EVERY:
+            random_cases.check(collective, dist.group.WORLD, 15, most_elements=500_000)
+        for seed in range(3):
+            case = random_cases.Case(seed, dist.group.WORLD, "cpu", 500_000)
+            case.shape, case.device = (300_001,), simulated if case.rank % 2 else "cpu"
+            case.dtype = torch.bfloat16 if seed == 0 else torch.float32
+            case.operation = "AVG" if seed == 1 else "SUM"
+            case.op = getattr(dist.ReduceOp, case.operation)
+            for collective in random_cases.EVERY:
+                collective(case)
+        tensor = torch.ones(1)
+        gloo = dist.new_group(backend="gloo")
+        dist.all_reduce(tensor, group=gloo)
+        # Otherwise Gloo's thread can let go of the tensor while Python exits, and abort.
+        dist.destroy_process_group(gloo)
+        del gloo
+        say(dist.get_rank(), socket.gethostname(), tensor.item())
+    """
+    outcome = run_on_hosts(tmp_path, source, hosts, RATE="1gbit", PYTORCH_MPI_LOG=1)
+    size = len(hosts)
+    assert outcome.lines == [f"{rank} host{host} {size:.1f}" for rank, host in enumerate(hosts)]
+    assert set(re.findall(r"rank 1: (\w+) of \d ranks: ([\w ]+),", outcome.stderr)) >= {
+        ("all_reduce", large_all_reduce),
+        ("all_gather", "ring"),
+        ("reduce_scatter", "pairwise reduction"),
+        ("all_to_all", "pairwise exchange"),
+        ("broadcast", "chain"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("hosts", "all_reduce", "all_gather"),
+    [("1234", 3 / 2, 3 / 4), ("1122", 1, 1 / 2), ("1212", 3 / 2, 1 / 2)],
+)
+def test_a_link_carries_no_more_than_the_formulas_say(tmp_path, hosts, all_reduce, all_gather):
+    """The kernel counts headers too, and all that TCP sends again because a port dropped it."""
+    source = """
+        import random_cases
+        def sent():
+            dist.barrier()
+            (line,) = (line for line in open("/proc/net/dev") if "lan:" in line)
+            dist.barrier()
+            return int(line.split()[9])
+        dist.init_process_group("mpi")
+        whole, part = torch.rand(1 << 21), torch.rand(1 << 19)
+        before = sent()
+        dist.all_reduce(whole)
+        between = sent()
+        random_cases.all_gather_single(whole, part)
+        say((between - before) / whole.nbytes, (sent() - between) / whole.nbytes)
+    """
+    outcome = run_on_hosts(tmp_path, source, hosts, RATE="200mbit", PYTORCH_MPI_LOG=1)
+    assert len(outcome.lines) == 4
+    for line in outcome.lines:
+        assert [*map(float, line.split())] == pytest.approx([all_reduce, all_gather], rel=0.05)
+    (rate,) = set(re.findall(rf"between {max(hosts)} machines at (\d+) Mbit/s", outcome.stderr))
+    assert 50 < int(rate) < 400
+
+
+def test_a_fast_sender_does_not_fill_the_memory_of_a_rank_that_waits_for_the_link(tmp_path):
+    source = """
+        def peak():
+            (line,) = (line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+            return int(line.split()[1]) << 10
+        dist.init_process_group("mpi")
+        parts = [torch.zeros(length) for length in (1, 1 << 24, 1)]
+        own = torch.full_like(parts[dist.get_rank()], 7)
+        before = peak()
+        dist.all_gather(parts, own)
+        say(peak() - before < 16 << 20, *map(float, parts[1].aminmax()))
+    """
+    assert run_on_hosts(tmp_path, source, "112", RATE="400mbit").lines == ["True 7.0 7.0"] * 3
+
+
+def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
+    """If they took turns, it would need twice the time in which its bytes cross one of them."""
+    source = """
+        dist.init_process_group("mpi")
+        tensor = torch.empty(1 << 20)
+        for _ in range(9):
+            tensor.uniform_()
+            dist.barrier()
+            start = time.monotonic()
+            dist.all_reduce(tensor)
+            say(time.monotonic() - start)
+    """
+    rate = 200_000_000
+    outcome = run_on_hosts(tmp_path, source, "12", RATE=f"{rate}bit")
+    one_way = 32 * (1 << 20) / rate
+    assert 0.7 * one_way < statistics.median(map(float, outcome.lines)) < 1.4 * one_way
