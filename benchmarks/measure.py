@@ -110,16 +110,21 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
         "extras": name == names.ONE_MACHINE and not args.sizes,
         "c_library": str(folder / "from_c.so"),
         "only_gloo": setting.only_gloo,
+        "ranks_on_each": setting.ranks_on_each,
     }
     on_hosts: list[object] = []
     ranks = setting.hosts * setting.ranks_on_each
-    mpirun = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+    mpirun = ["mpirun", "--bind-to", "none", "-n", str(ranks)]
     if setting.hosts > 1:
         on_hosts = [*ISOLATED, "env", f"RATE={setting.rate}", SWITCH, folder, setting.hosts]
+        # By slot, Open MPI 5.0.7 gives the first host more than its count.
         slots = (f"10.77.0.{host + 1}:{setting.ranks_on_each}" for host in range(setting.hosts))
-        mpirun += ["--host", ",".join(slots)]
+        mapping = f"ppr:{setting.ranks_on_each}:node:oversubscribe"
+        mpirun += ["--host", ",".join(slots), "--map-by", mapping]
         if ranks > len(os.sched_getaffinity(0)):  # MPI cannot know that the hosts share cores.
             mpirun += ["--mca", "mpi_yield_when_idle", "1"]
+    else:
+        mpirun.append("--oversubscribe")
     program = [sys.executable, HERE / "ranks.py", json.dumps(plan), folder / "results"]
     sys.stderr.write(output_of(*on_hosts, *mpirun, *program))
 

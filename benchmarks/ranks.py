@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import re
+import socket
 import sys
 from pathlib import Path
 
@@ -69,10 +70,18 @@ def extra_memory() -> Json:
     return extra
 
 
+def require_placement(ranks_on_each: int) -> None:
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(ranks_on_each)]:
+        raise SystemExit(f"mpirun put the ranks on {hosts}, and not {ranks_on_each} on each host.")
+
+
 def main() -> None:
     plan = json.loads(sys.argv[1])
     torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take the ranks' cores.
     dist.init_process_group("mpi")
+    require_placement(plan["ranks_on_each"])
     groups = contenders.new_groups()
     results: Json = {
         "torch": str(torch.__version__),
