@@ -11,6 +11,7 @@ source:
       then:
         - patches/bind-to-named-cpus.patch
         - patches/forward-all-of-stdin.patch
+        - patches/keep-to-subnets.patch
         - patches/name-opal-prefix.patch
         - patches/oversubscribe-only-if-needed.patch
         - patches/skip-private-bridges.patch
