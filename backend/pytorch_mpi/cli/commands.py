@@ -43,8 +43,8 @@ def hosts(options: Namespace) -> int:
 
 def doctor(options: Namespace) -> int:
     """Check this machine or a cluster, and name a remedy for each fault."""
-    network_options = NetworkOptions(options.network, options.transport)
     chosen = variables.choose(options.env)
+    network_options = _network_options(options, chosen)
     report = examine(find_hosts(options.hostfile), network_options, options.timeout, chosen)
     is_healthy = not has_faults(report.findings)
     if options.json:
@@ -63,6 +63,10 @@ def bench(options: Namespace) -> int:
     return _launch(what, found, ranks, options, only_json=options.json)
 
 
+def _network_options(options: Namespace, chosen: dict[str, str]) -> NetworkOptions:
+    return NetworkOptions(options.network, options.transport, variables.set_the_route(chosen))
+
+
 def _launch(
     what: program.Program,
     found: list[Host],
@@ -72,7 +76,7 @@ def _launch(
     only_json: bool = False,
 ) -> int:
     chosen = variables.choose(options.env)
-    network_options = NetworkOptions(options.network, options.transport)
+    network_options = _network_options(options, chosen)
     with preparation.prepare(what, found, ranks, network_options, chosen) as launch:
         for finding in launch.findings:
             label = "error" if finding.severity == "fault" else "warning"

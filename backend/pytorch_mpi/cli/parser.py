@@ -72,7 +72,7 @@ def _add_cluster_options(parser: Parser) -> None:
         help="such as eth0 or 10.0.0.0/24 (default: the best that the hosts share)",
     )
     parser.add_argument(
-        "--transport", type=str.lower, choices=("tcp", "ucx"), help="default: ucx on RoCE, else tcp"
+        "--transport", type=str.lower, choices=("tcp", "ucx"), help="default: ucx on RDMA, else tcp"
     )
     parser.add_argument(
         "-x",

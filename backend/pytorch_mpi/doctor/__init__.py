@@ -4,7 +4,7 @@ import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pytorch_mpi.doctor import node_checks, trial_jobs
+from pytorch_mpi.doctor import link_checks, node_checks, trial_jobs
 from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding, Report, has_faults
 from pytorch_mpi.hosts import Host
@@ -53,4 +53,6 @@ def _examine(
         if has_faults(report.findings):
             report.observe(cluster.launcher.name, "all-reduce", "not tried, because of the faults")
         else:
+            if chosen.links:
+                link_checks.check_all(report, chosen)
             trial_jobs.run_all(report, launcher, chosen, timeout, variables)

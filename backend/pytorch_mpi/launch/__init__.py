@@ -3,6 +3,6 @@
     hosts -> survey (an agent on each node) -> placement and network -> mpirun -> supervision
 
 `preparation` takes the steps up to mpirun's command line. `agent` and `rank` are programs that run
-on the nodes, with `machine`, `interfaces` and `cores`. Both keep their module paths: users store
-the lines that --dry-run prints, and a launcher starts the agent of another host's installation.
+on the nodes, with the modules that they import. Both keep their module paths: users store the lines
+that --dry-run prints, and a launcher starts the agent of another host's installation.
 """

@@ -15,7 +15,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pytorch_mpi.launch import machine, ports, protocol
+from pytorch_mpi.launch import features, machine, ports, protocol, throughput
 from pytorch_mpi.launch.protocol import Message
 
 
@@ -106,6 +106,12 @@ def main() -> None:
                 _send({"machine": machine.describe(folder, script)._asdict(), "ports": numbers})
             case {"connect": endpoints}:
                 _send({"obstacles": ports.try_all([tuple(each) for each in endpoints])})
+            case {"offer": address}:
+                _send({"port": throughput.offer(address)})
+            case {"measure": [address, port, seconds]}:
+                _send({"rate": throughput.measure(address, port, seconds)})
+            case {"feature": feature}:
+                _send({"has": features.has(feature)})
             case {"watch": job}:
                 for listener in listeners:
                     listener.close()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytorch_mpi.launch.interfaces import read_setting
+from pytorch_mpi.launch.kernel import read_setting
 
 
 class Share(NamedTuple):

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pytorch_mpi.launch import rdma
+from pytorch_mpi.launch.kernel import read_setting
+
 _IFF_UP, _IFF_LOOPBACK, _IFF_RUNNING = 0x1, 0x8, 0x40
 
 
@@ -42,7 +45,7 @@ class _Entry(ctypes.Structure):
 
 def find() -> list[Interface]:
     """Return those that are up and have a link, without loopback."""
-    roce_ports = _active_roce_ports()
+    roce_ports = {port.interface: port.name for port in rdma.find() if not port.is_infiniband}
     interfaces = []
     for name, address in _addresses():
         folder = Path("/sys/class/net", name)
@@ -58,14 +61,6 @@ def find() -> list[Interface]:
             )
         )
     return interfaces
-
-
-def read_setting(path: Path) -> str:
-    """Return the text of a kernel's file, or nothing if it has none to give."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def _addresses() -> Iterator[tuple[str, ipaddress.IPv4Interface]]:
@@ -86,12 +81,3 @@ def _addresses() -> Iterator[tuple[str, ipaddress.IPv4Interface]]:
                 yield entry.name.decode(), ipaddress.IPv4Interface((ip, socket.inet_ntoa(mask)))
     finally:
         libc.freeifaddrs(first)
-
-
-def _active_roce_ports() -> dict[str, str]:
-    return {
-        read_setting(port / "gid_attrs/ndevs/0"): f"{port.parent.parent.name}:{port.name}"
-        for port in Path("/sys/class/infiniband").glob("*/ports/*")
-        if read_setting(port / "state").endswith(": ACTIVE")
-        and read_setting(port / "link_layer") == "Ethernet"
-    }

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import consistency, network
+from pytorch_mpi.launch import consistency, link_trials, machine, network
+from pytorch_mpi.launch.links import Link
 from pytorch_mpi.launch.network import Network
 from pytorch_mpi.launch.survey import Node
 
@@ -14,6 +15,8 @@ class NetworkOptions:
 
     network: str | None = None
     transport: str | None = None
+    # Whether the user's own variables say how MPI travels. They may not suit further links.
+    is_set_by_hand: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,11 @@ class Layout:
     launcher: Node
     # How many ranks each node runs, in rank order.
     ranks: dict[Node, int]
-    # Between the ranks.
+    # Between the ranks. Gloo and NCCL need one network that reaches all.
     network: Network
+    # What carries MPI between the ranks, unless InfiniBand does. Empty on one node.
+    links: list[Link]
+    uses_infiniband: bool
     # Between mpirun and its daemons. It differs where the launcher runs no rank.
     control_network: Network
     transport: str
@@ -35,11 +41,36 @@ class Layout:
 
 
 def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions) -> Layout:
-    everyone = list(dict.fromkeys([*ranks, launcher]))
-    data = control = network.choose(list(ranks), network_options.network)
-    findings = [*consistency.compare_hostnames(everyone), *data.findings]
-    if data.network and launcher not in ranks:
+    nodes, everyone = list(ranks), list(dict.fromkeys([*ranks, launcher]))
+    common = control = network.choose(nodes, network_options.network)
+    findings = [*consistency.compare_hostnames(everyone), *common.findings]
+    if common.network and launcher not in ranks:
         control = network.choose(everyone)
         findings += [] if control.network else control.findings
-    transport = network_options.transport or ("ucx" if network.has_roce(data.network) else "tcp")
-    return Layout(launcher, ranks, data.network, control.network, transport, findings)
+
+    if not common.network or len(nodes) == 1:
+        transport = network_options.transport or "tcp"
+        return Layout(
+            launcher, ranks, common.network, [], False, control.network, transport, findings
+        )
+
+    known = Link(dict(zip(nodes, common.network, strict=True)))
+    # Another release's agent would not know the requests.
+    releases = {node.machine.builds.get(machine.OWN_CODE) for node in everyone}
+    if network_options.is_set_by_hand or len(releases) > 1:
+        choice = link_trials.take_only(known, network_options.transport)
+    else:
+        choice = link_trials.choose(
+            known, common.rejected, network_options.network, network_options.transport
+        )
+    shared = [tuple(link.ends.values()) for link in choice.links if len(link.ends) == len(nodes)]
+    return Layout(
+        launcher,
+        ranks,
+        shared[0] if shared and common.network not in shared else common.network,
+        choice.links,
+        choice.uses_infiniband,
+        control.network,
+        choice.transport,
+        findings + choice.findings,
+    )

@@ -10,7 +10,7 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.launch import machine, rank
 from pytorch_mpi.launch.connection import SSH_OPTIONS, is_in_slurm_job
 from pytorch_mpi.launch.layout import Layout
-from pytorch_mpi.launch.protocol import JOB_VARIABLE, PLACEMENT_VARIABLE
+from pytorch_mpi.launch.protocol import INFINIBAND, JOB_VARIABLE, LINKS_VARIABLE, PLACEMENT_VARIABLE
 from pytorch_mpi.launch.survey import Node
 
 # Open MPI maps 16 MiB for each rank. The rest is left to the DataLoaders.
@@ -71,6 +71,11 @@ def command_line(
         "MASTER_PORT": first.ports[0],
         PLACEMENT_VARIABLE: ",".join(map(str, layout.ranks.values())),
     }
+    if layout.uses_infiniband:
+        facts[LINKS_VARIABLE] = INFINIBAND
+    elif len(layout.links) > 1:
+        ends = (end for link in layout.links for end in link.ends.values())
+        facts[LINKS_VARIABLE] = ",".join(end.address for end in ends)
     exports = {name: f"{name}={value}" for name, value in facts.items()}
     for export in (exports | {name: name for name in [*sorted(variables), JOB_VARIABLE]}).values():
         words += ["-x", export]

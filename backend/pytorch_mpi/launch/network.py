@@ -1,19 +1,20 @@
 """Chooses the network that the nodes share, and proves that they reach each other on it."""
 
 import ipaddress
-import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import ports
+from pytorch_mpi.launch import survey
 from pytorch_mpi.launch.interfaces import LOOPBACK, Interface
 from pytorch_mpi.launch.machine import Machine
 from pytorch_mpi.launch.survey import Node
 
 # One interface for each node, in the nodes' order.
 Network = tuple[Interface, ...]
+# The node that tried, the port, and the error.
+_Failure = tuple[str, int, str]
 
 # These lead to containers, virtual machines or a Jetson's USB port.
 _PRIVATE_BRIDGES = ("docker", "br-", "virbr", "lxcbr", "lxdbr", "podman", "cni", "l4tbr")
@@ -26,6 +27,8 @@ class Choice(NamedTuple):
     # Empty if none works.
     network: Network
     findings: list[Finding]
+    # Better ones that did not connect.
+    rejected: Sequence[Network] = ()
 
 
 def choose(nodes: Sequence[Node], wanted: str | None = None) -> Choice:
@@ -36,10 +39,11 @@ def choose(nodes: Sequence[Node], wanted: str | None = None) -> Choice:
     if not networks:
         return Choice((), [_explain_none(nodes, wanted)])
     faults_of_best: list[Finding] = []
-    for network in networks[:_MAX_TRIES]:
-        faults = list(_try(nodes, network))
+    for index, network in enumerate(networks[:_MAX_TRIES]):
+        (faults,) = try_ports([dict(zip(nodes, network, strict=True))])
         if not faults:
-            return Choice(network, [fault.as_warning() for fault in faults_of_best])
+            warnings = [fault.as_warning() for fault in faults_of_best]
+            return Choice(network, warnings, networks[:index])
         faults_of_best = faults_of_best or faults
     return Choice((), faults_of_best)
 
@@ -50,7 +54,7 @@ def candidates(machines: Sequence[Machine], wanted: str | None = None) -> list[N
     # Best first, since a board's Wi-Fi and its cable often lead to one subnet.
     usable = [
         sorted(own, key=lambda each: _score((each,), by_ssh), reverse=True)
-        for own in _usable_interfaces(machines, wanted)
+        for own in usable_interfaces(machines, wanted)
     ]
     picks = [
         [next((each for each in own if each.subnet == first.subnet), None) for own in usable]
@@ -63,11 +67,7 @@ def candidates(machines: Sequence[Machine], wanted: str | None = None) -> list[N
     return list(dict.fromkeys([*shared, tuple(filter(None, routed))] if all(routed) else shared))
 
 
-def has_roce(network: Network) -> bool:
-    return all(interface.roce_port for interface in network)
-
-
-def _usable_interfaces(machines: Sequence[Machine], wanted: str | None) -> list[list[Interface]]:
+def usable_interfaces(machines: Sequence[Machine], wanted: str | None) -> list[list[Interface]]:
     owners = Counter(each.address for machine in machines for each in machine.interfaces)
 
     def is_usable(interface: Interface) -> bool:
@@ -84,7 +84,7 @@ def _usable_interfaces(machines: Sequence[Machine], wanted: str | None) -> list[
 
 def _score(network: Network, by_ssh: set[str]) -> tuple[int, ...]:
     return (
-        has_roce(network),
+        all(interface.roce_port for interface in network),
         not any(interface.is_wireless for interface in network),
         min(interface.speed for interface in network),
         any(interface.address in by_ssh for interface in network),
@@ -92,7 +92,7 @@ def _score(network: Network, by_ssh: set[str]) -> tuple[int, ...]:
 
 
 def _explain_none(nodes: Sequence[Node], wanted: str | None) -> Finding:
-    usable = _usable_interfaces([node.machine for node in nodes], wanted)
+    usable = usable_interfaces([node.machine for node in nodes], wanted)
     node = next(node for node, own in zip(nodes, usable, strict=True) if not own)
     has = ", ".join(f"{each.name} {each.address}" for each in node.machine.interfaces) or "none"
     return Finding(
@@ -103,34 +103,41 @@ def _explain_none(nodes: Sequence[Node], wanted: str | None) -> Finding:
     )
 
 
-def _try(nodes: Sequence[Node], network: Network) -> Iterator[Finding]:
-    address = {node: interface.address for node, interface in zip(nodes, network, strict=True)}
-    attempts = {}
-    for index, node in enumerate(nodes):
-        peers = [*nodes[index + 1 :], *nodes[:index]][:_MAX_PEERS]
-        attempts[node] = [(peer, port) for peer in peers for port in peer.ports]
-        node.connection.send({"connect": [(address[peer], port) for peer, port in attempts[node]]})
-
-    deadline = time.monotonic() + 3 * ports.CONNECT_SECONDS
-    failures: dict[Node, list[tuple[str, int, str]]] = {}
-    for node in nodes:
-        answer = node.connection.receive(deadline)
-        if answer is None:
-            raise node.lost()
-        for (peer, port), error in zip(attempts[node], answer["obstacles"], strict=True):
+def try_ports(subnets: Sequence[Mapping[Node, Interface]]) -> list[list[Finding]]:
+    """Have the nodes of each connect to each other, all at once. Return each one's faults."""
+    attempts: dict[Node, list[tuple[int, Node, int]]] = {}
+    for number, ends in enumerate(subnets):
+        nodes = list(ends)
+        for index, node in enumerate(nodes):
+            peers = [*nodes[index + 1 :], *nodes[:index]][:_MAX_PEERS]
+            own = [(number, peer, port) for peer in peers for port in peer.ports]
+            attempts.setdefault(node, []).extend(own)
+    answers = survey.ask(
+        {
+            node: {"connect": [(subnets[number][peer].address, port) for number, peer, port in own]}
+            for node, own in attempts.items()
+        }
+    )
+    failures: list[dict[Node, list[_Failure]]] = [{} for _ in subnets]
+    for node, own in attempts.items():
+        for (number, peer, port), error in zip(own, answers[node]["obstacles"], strict=True):
             if error:
-                failures.setdefault(peer, []).append((node.name, port, error))
+                failures[number].setdefault(peer, []).append((node.name, port, error))
+    return [
+        [_explain_blocked(node, ends[node], failed[node]) for node in ends if node in failed]
+        for ends, failed in zip(subnets, failures, strict=True)
+    ]
 
-    for node, interface in zip(nodes, network, strict=True):
-        if node in failures:
-            sources, numbers, errors = map(_listed, zip(*failures[node], strict=True))
-            yield Finding(
-                node.name,
-                "ports",
-                f"TCP port {numbers} of {interface.address} is blocked for {sources} ({errors})",
-                "Allow TCP ports from 1024 up between the hosts, as with "
-                f"`sudo ufw allow from {interface.subnet}` on each, or choose another --network.",
-            )
+
+def _explain_blocked(node: Node, interface: Interface, failures: list[_Failure]) -> Finding:
+    sources, numbers, errors = map(_listed, zip(*failures, strict=True))
+    return Finding(
+        node.name,
+        "ports",
+        f"TCP port {numbers} of {interface.address} is blocked for {sources} ({errors})",
+        "Allow TCP ports from 1024 up between the hosts, as with "
+        f"`sudo ufw allow from {interface.subnet}` on each, or choose another --network.",
+    )
 
 
 def _listed(values: Sequence[object]) -> str:

@@ -30,7 +30,8 @@ def try_all(endpoints: Sequence[tuple[str, int]]) -> list[str | None]:
 def _listen_on_one_of(ports: Iterable[int]) -> socket.socket:
     for port in ports:
         with suppress(OSError):
-            return socket.create_server(("", port))
+            # Nothing accepts, so every trial stays in the backlog.
+            return socket.create_server(("", port), backlog=socket.SOMAXCONN)
     raise OSError("no TCP port is free")
 
 

@@ -7,6 +7,9 @@ from typing import Any
 JOB_VARIABLE = "PYTORCH_MPI_JOB"
 # How many ranks each node is meant to run, in rank order, as in 2,1,2.
 PLACEMENT_VARIABLE = "PYTORCH_MPI_PLACEMENT"
+# The addresses of all links that carry MPI, or INFINIBAND, where one network does not say it all.
+LINKS_VARIABLE = "PYTORCH_MPI_LINKS"
+INFINIBAND = "infiniband"
 # After a failure, mpirun gets this long to end the job by itself.
 GRACE_SECONDS = 3.0
 

@@ -4,7 +4,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -12,9 +12,10 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts.host import is_ipv6
-from pytorch_mpi.launch import connection_errors, interfaces
+from pytorch_mpi.launch import connection_errors, interfaces, ports
 from pytorch_mpi.launch.connection import Connection, close_all
 from pytorch_mpi.launch.machine import Machine
+from pytorch_mpi.launch.protocol import Message
 
 # Each takes two of the usual 1,024 file descriptors, and mpirun needs its own.
 MAX_NODES = 256
@@ -70,6 +71,19 @@ def take(
         yield _assemble(answers[local or itself], [answers[host] for host in hosts])
     finally:
         close_all(connections.values())
+
+
+def ask(requests: Mapping[Node, Message]) -> dict[Node, Message]:
+    """Have these nodes' agents answer, all at once."""
+    for node, request in requests.items():
+        node.connection.send(request)
+    deadline = time.monotonic() + 3 * ports.CONNECT_SECONDS
+    answers = {}
+    for node in requests:
+        if (answer := node.connection.receive(deadline)) is None:
+            raise node.lost()
+        answers[node] = answer
+    return answers
 
 
 def resolve(names: Sequence[str]) -> dict[str, str]:

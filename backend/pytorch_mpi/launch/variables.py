@@ -2,21 +2,27 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pytorch_mpi.errors import InputError
-from pytorch_mpi.launch.protocol import JOB_VARIABLE, PLACEMENT_VARIABLE
+from pytorch_mpi.launch.protocol import JOB_VARIABLE, LINKS_VARIABLE, PLACEMENT_VARIABLE
 
 # mpirun itself passes on OMPI_MCA_*.
 _FORWARDED = re.compile(
     r"(PYTORCH|TORCH|NCCL|GLOO|UCX|OMP|MKL|DS|DEEPSPEED)_\w+|PYTHON(PATH|UNBUFFERED|HASHSEED)"
 )
+_ROUTES = re.compile(r"UCX_NET_DEVICES|OMPI_MCA_(pml|btl_tcp_if_(in|ex)clude)")
+
+
+def set_the_route(chosen: Mapping[str, str]) -> bool:
+    """Whether any of them names MPI's transport or devices."""
+    return any(map(_ROUTES.fullmatch, [*chosen, *os.environ]))
 
 
 def choose(options: Sequence[str]) -> dict[str, str]:
     """Return the settings of the job's libraries, and each NAME or NAME=VALUE in `options`."""
     chosen = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-    for own in (JOB_VARIABLE, PLACEMENT_VARIABLE):
+    for own in (JOB_VARIABLE, LINKS_VARIABLE, PLACEMENT_VARIABLE):
         chosen.pop(own, None)
     for option in options:
         name, equals, value = option.partition("=")
