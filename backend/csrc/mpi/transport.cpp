@@ -114,20 +114,23 @@ bool MpiTransport::progress(Landing& landing) {
 }
 
 // One at a time: a probe that finds nothing polls the network, which would delay this message.
+//
+// Only this transport receives with its tag, so the receive gets the message that the probe saw.
+// A request of MPI_Imrecv would crash MPI_Testsome in Open MPI 5.0.7 over UCX.
 bool MpiTransport::read_envelopes() {
+  const int tag = 2 * addresses_[members_.rank()];
   int has_arrived = 0, bytes = 0;
-  MPI_Message handle;
   MPI_Status status;
-  check(MPI_Improbe(MPI_ANY_SOURCE, 2 * addresses_[members_.rank()], communicator_, &has_arrived,
-                    &handle, &status),
-        "MPI_Improbe");
+  check(MPI_Iprobe(MPI_ANY_SOURCE, tag, communicator_, &has_arrived, &status), "MPI_Iprobe");
   if (!has_arrived) return false;
   check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
   InFlight& arriving = links_.at(peer_of_world_rank_[status.MPI_SOURCE]).incoming.emplace_back();
   arriving.envelope.reset(new std::byte[bytes]);
   arriving.envelope_bytes = bytes;
   MPI_Request request;
-  check(MPI_Imrecv(arriving.envelope.get(), bytes, MPI_BYTE, &handle, &request), "MPI_Imrecv");
+  check(MPI_Irecv(arriving.envelope.get(), bytes, MPI_BYTE, status.MPI_SOURCE, tag, communicator_,
+                  &request),
+        "MPI_Irecv");
   track(request, arriving);
   return true;
 }
