@@ -85,10 +85,10 @@ def test_two_links_between_two_hosts_add_up(cluster, node1):
     with cabled(cluster, "12a", "12b"):
         both = run(node1, "count_bytes.py", hosts=pair)[0]
         one = run(node1, "--network", "c12a", "count_bytes.py", hosts=pair)[0]
-    print(f"one link {one['seconds']:.3f} s, two links {both['seconds']:.3f} s")
+    print(f"one link {one['seconds']}, two links {both['seconds']}")
     assert [both["sent"]["c12a"], both["sent"]["c12b"]] == pytest.approx([0.5, 0.5], abs=0.06)
     assert [one["sent"]["c12a"], one["sent"]["c12b"]] == pytest.approx([1, 0], abs=0.06)
-    assert one["seconds"] > 1.7 * both["seconds"]
+    assert min(one["seconds"]) > 1.7 * min(both["seconds"])
 
 
 def test_a_dead_cable_is_passed_over(cluster, node1):

@@ -1,15 +1,14 @@
-"""All-reduces 8 MiB, and prints how long that took and what each interface sent, in tensors."""
+"""All-reduces 8 MiB. Prints the time of each call, and what each interface sent, in tensors."""
 
 import json
 import os
-import statistics
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-CALLS = 5
+CALLS = 15
 
 
 def sent():
@@ -34,6 +33,6 @@ for _ in range(CALLS):
 shares = {name: (count - before[name]) / CALLS / tensor.nbytes for name, count in sent().items()}
 # Gloo and the store need a network that reaches all.
 dist.barrier(dist.new_group(backend="gloo"))
-facts = {"RANK": dist.get_rank(), "seconds": statistics.median(seconds), "sent": shares}
+facts = {"RANK": dist.get_rank(), "seconds": sorted(seconds), "sent": shares}
 os.write(1, f"{json.dumps(facts)}\n".encode())
 dist.destroy_process_group()
