@@ -4,11 +4,11 @@
 
 namespace pytorch_mpi {
 
-c10::Device Checks::tensors(const Tensors& inputs, const Tensors& outputs) const {
+c10::Device Checks::tensors(at::TensorList inputs, at::TensorList outputs) const {
   require(!inputs.empty() || !outputs.empty(), "the list of tensors is empty.");
   const c10::Device device = (inputs.empty() ? outputs : inputs).front().device();
-  for (const Tensors* list : {&inputs, &outputs}) {
-    for (const at::Tensor& tensor : *list) {
+  for (const at::TensorList list : {inputs, outputs}) {
+    for (const at::Tensor& tensor : list) {
       require(tensor.layout() == at::kStrided && !tensor.is_nested(),
               "it needs dense tensors. Only all_reduce takes a sparse one, in COO layout; convert "
               "others with to_dense().");
@@ -36,7 +36,7 @@ void Checks::one_for_each_rank(const char* list, size_t length, Membership group
           group.size, " ranks, but has ", length, ".");
 }
 
-void Checks::same_type(const Tensors& tensors, const at::Tensor& model) const {
+void Checks::same_type(at::TensorList tensors, const at::Tensor& model) const {
   for (const at::Tensor& tensor : tensors) {
     if (tensor.dtype() == model.dtype()) continue;
     require(false, "all tensors must have one type, but got ", type_name(model), " and ",

@@ -17,10 +17,10 @@ class Checks {
 
   // Checks that all are dense and on one device, and that outputs can be written. Returns the
   // device.
-  c10::Device tensors(const Tensors& inputs, const Tensors& outputs) const;
+  c10::Device tensors(at::TensorList inputs, at::TensorList outputs) const;
   void rank(const char* role, int64_t rank, Membership group) const;
   void one_for_each_rank(const char* list, size_t length, Membership group) const;
-  void same_type(const Tensors& tensors, const at::Tensor& model) const;
+  void same_type(at::TensorList tensors, const at::Tensor& model) const;
   // Checks that `whole` has the type of `part` and `parts` times its elements.
   void holds(const char* whole_role, const at::Tensor& whole, int parts, const char* part_role,
              const at::Tensor& part) const;

@@ -39,7 +39,7 @@ Collective broadcast(Membership group, const at::Tensor& tensor, int64_t root);
 Collective all_gather(Membership group, const Tensors& for_each_rank, const at::Tensor& input);
 Collective all_gather_lists(Membership group, const std::vector<Tensors>& for_each_rank,
                             const Tensors& inputs);
-Collective all_gather_flat(Membership group, const Tensors& outputs, const Tensors& inputs);
+Collective all_gather_flat(Membership group, Tensors outputs, Tensors inputs);
 Collective gather(Membership group, const Tensors& for_each_rank, const at::Tensor& input,
                   int64_t root);
 Collective gather_flat(Membership group, const at::Tensor& output, const at::Tensor& input,
@@ -57,7 +57,7 @@ Collective reduce(Membership group, const at::Tensor& tensor, const c10d::Reduce
                   int64_t root);
 Collective reduce_scatter(Membership group, const at::Tensor& output, const Tensors& for_each_rank,
                           const c10d::ReduceOp& op);
-Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const Tensors& inputs,
+Collective reduce_scatter_flat(Membership group, Tensors outputs, Tensors inputs,
                                const c10d::ReduceOp& op);
 
 }  // namespace collectives

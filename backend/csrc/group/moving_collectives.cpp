@@ -35,6 +35,7 @@ Sizes sizes_of(const Tensors& tensors, Membership group) {
 
 Spans split_at(Span whole, const Sizes& sizes) {
   Spans spans;
+  spans.reserve(sizes.size());
   size_t offset = 0;
   for (const size_t size : sizes) {
     spans.push_back(whole.slice(offset, size));
@@ -167,7 +168,7 @@ Collective all_gather_lists(Membership group, const std::vector<Tensors>& for_ea
           }};
 }
 
-Collective all_gather_flat(Membership group, const Tensors& outputs, const Tensors& inputs) {
+Collective all_gather_flat(Membership group, Tensors outputs, Tensors inputs) {
   const OperationKind kind{"mpi:all_gather", OpType::_ALLGATHER_BASE};
   const Checks check(kind);
   check.paired(outputs, inputs);
@@ -177,14 +178,14 @@ Collective all_gather_flat(Membership group, const Tensors& outputs, const Tenso
   }
   return {kind,
           device,
-          inputs,
-          outputs,
+          std::move(inputs),
+          std::move(outputs),
           inputs_agree,
           [=](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
-              const Spans parts = split_evenly(staging.write(call.outputs[i]), group.size);
+              Spans parts = split_evenly(staging.write(call.outputs[i]), group.size);
               exchange(context, staging, moving(CallKind::kAllGather, call.inputs[i]),
-                       Spans(group.size, staging.read(call.inputs[i])), parts);
+                       Spans(group.size, staging.read(call.inputs[i])), std::move(parts));
             }
           }};
 }
@@ -301,9 +302,9 @@ Collective all_to_all_flat(Membership group, const at::Tensor& output, const at:
             return Description{type_name(call.inputs[0]), sent, received};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
-            const Spans parts = split_at(staging.write(call.outputs[0]), received);
+            Spans parts = split_at(staging.write(call.outputs[0]), received);
             exchange(context, staging, moving(CallKind::kAllToAll, call.inputs[0]),
-                     split_at(staging.read(call.inputs[0]), sent), parts);
+                     split_at(staging.read(call.inputs[0]), sent), std::move(parts));
           }};
 }
 

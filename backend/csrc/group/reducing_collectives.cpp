@@ -233,7 +233,7 @@ Collective reduce_scatter(Membership group, const at::Tensor& output, const Tens
           }};
 }
 
-Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const Tensors& inputs,
+Collective reduce_scatter_flat(Membership group, Tensors outputs, Tensors inputs,
                                const ReduceOp& op) {
   const OperationKind kind{"mpi:reduce_scatter", OpType::_REDUCE_SCATTER_BASE};
   const Checks check(kind);
@@ -245,8 +245,8 @@ Collective reduce_scatter_flat(Membership group, const Tensors& outputs, const T
   check_reducible(check, inputs, op);
   return {kind,
           device,
-          inputs,
-          outputs,
+          std::move(inputs),
+          std::move(outputs),
           inputs_and_op_agree(op),
           [op](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
