@@ -23,6 +23,16 @@ def new_groups() -> dict[str, dist.ProcessGroup]:
     return groups
 
 
+def drain(groups: dict[str, dist.ProcessGroup]) -> None:
+    """Wait until PyTorch's MPI backend has let go of its last tensor.
+
+    In 2.6 its thread can need the GIL for that, while its destructor holds the GIL and waits for
+    that thread. A barrier runs on the same thread, and has no tensor of Python's.
+    """
+    if BUILTIN in groups:
+        dist.barrier(groups[BUILTIN])
+
+
 def loops_for(
     case: Case, groups: dict[str, dist.ProcessGroup], c_library: Path | None = None
 ) -> dict[str, Loop]:

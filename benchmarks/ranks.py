@@ -59,7 +59,8 @@ def extra_memory() -> Json:
     """Return how far a 1 GiB all-reduce raises the peak, in groups that have no scratch yet."""
     tensor = torch.empty(1 << 28)
     extra = {}
-    for name, group in contenders.new_groups().items():
+    groups = contenders.new_groups()
+    for name, group in groups.items():
         tensor.fill_(dist.get_rank() + 1)
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
         before = peak_memory()
@@ -67,6 +68,7 @@ def extra_memory() -> Json:
         extra[name] = timing.max_over_ranks(peak_memory() - before)
         if set(map(float, tensor.aminmax())) != {sum(range(group.size() + 1))}:
             raise SystemExit(f"{name} gave a wrong all_reduce of 1 GiB.")
+    contenders.drain(groups)
     return extra
 
 
@@ -100,6 +102,7 @@ def main() -> None:
         results["extra_memory"] = extra_memory()
     if dist.get_rank() == 0:
         Path(sys.argv[2]).write_text(json.dumps(results))
+    contenders.drain(groups)
     dist.barrier()
     dist.destroy_process_group()
 
