@@ -7,7 +7,7 @@ quick_make() {
     LIBTOOL="sh $RECIPE_DIR/autotools/libtool.sh \$(top_builddir)/libtool" "$@"
 }
 
-# make_ahead FOLDER HEADER...: does the part of its work that can go side by side. The headers are
+# make_ahead FOLDER [HEADER...]: does the part of its work that can go side by side. The headers are
 # precompiled: they are those that most of its files read, which is half the work for a small one.
 # What fails here, for good or for want of another file, is left to the ordinary make that must follow.
 make_ahead() (
@@ -15,9 +15,19 @@ make_ahead() (
   shift
   local ahead=(quick_make --keep-going -f Makefile -f "$RECIPE_DIR/autotools/ahead.mk")
   printf '#include "%s"\n' "$@" >precompiled.h
-  if "${ahead[@]}" precompiled.h.gch; then
+  if (($#)) && "${ahead[@]}" precompiled.h.gch; then
     export PRECOMPILED=$PWD/precompiled.h
     export CCACHE_PCH_EXTSUM=1 CCACHE_SLOPPINESS=pch_defines,time_macros CCACHE_COMPILERTYPE=gcc
   fi
   "${ahead[@]}" ahead || true
 ) 2>/dev/null
+
+# when_idle COMMAND...: starts it in the background, where its makes get the cores that others leave
+# free, as they do while they link or install. Wait for $! before anything needs its files.
+when_idle() {
+  (
+    # shellcheck disable=SC2329 # The command calls it.
+    make() { nice make "$@"; }
+    "$@"
+  ) &
+}

@@ -45,6 +45,7 @@ flags=(
 )
 
 # configure uses one core for minutes. It finishes PMIx and PRRTE halfway, so they compile meanwhile.
+# dash would run it a little faster, but skips its lines with += and still succeeds.
 use_ccache
 configure "${flags[@]}" &
 configuring=$!
@@ -60,7 +61,7 @@ if once_configured 3rd-party/openpmix; then
   quick_make -C 3rd-party/openpmix
 fi
 if once_configured 3rd-party/prrte; then
-  make_ahead 3rd-party/prrte/src prte_config.h src/runtime/prte_globals.h
+  when_idle make_ahead 3rd-party/prrte/src prte_config.h src/runtime/prte_globals.h
 fi
 wait "$configuring"
 if ! grep -q 'define OPAL_CUDA_SUPPORT 1' opal/include/opal_config.h; then
@@ -84,15 +85,22 @@ join_bindings() (
   sed -i "s/^\(libmpi_c_profile_la_OBJECTS =\) .*[^\\]$/\1 ${objects[*]}/" Makefile
 )
 
+# Nothing links PRRTE, so it is made beside the rest. The test programs are not shipped.
+sed -i '/^OPAL_3RDPARTY_SUBDIRS =/s/ prrte\b//' 3rd-party/Makefile
+sed -i -E '/^SUBDIRS =/s/ (3rd-party|test)\b//g' Makefile
 join_bindings
-quick_make -C 3rd-party
+quick_make -C 3rd-party install
 make_ahead opal opal_config.h opal/{class/opal_free_list,datatype/opal_convertor,util/proc}.h
 quick_make -C opal
+wait
+when_idle quick_make -C 3rd-party/prrte install
+installing_prrte=$!
 make_ahead ompi ompi_config.h ompi/{communicator/communicator,datatype/ompi_datatype,op/op}.h
 quick_make all
 # Release tarballs bring the whole manual as HTML, which would be installed one file at a time.
 rm -rf docs/html/*
 quick_make install
+wait "$installing_prrte"
 
 find "$PREFIX/lib" -name '*.la' -delete
 rm -rf "$PREFIX"/share/doc/{openmpi,pmix,prrte}

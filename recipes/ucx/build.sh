@@ -58,6 +58,12 @@ configure "${flags[@]}"
 echo 'all install:' >test/apps/Makefile
 
 use_ccache
+# One file of ucx_perftest takes so long that it would end the build alone, on one core.
+make_ahead src/tools/perf/lib &
+for library in ucm ucs uct ucp; do
+  quick_make -C "src/$library"
+done
+wait $!
 quick_make all
 make install
 find "$PREFIX/lib" -name 'libuc*.la' -delete
