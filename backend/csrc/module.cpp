@@ -70,6 +70,7 @@ PYBIND11_MODULE(_C, module) {
       .def("_get_sequence_number_for_group", &ProcessGroup::getSequenceNumberForGroup);
   module.def("behind_later_calls", CollectiveQueue::behind_later_calls, WithoutGil());
   module.def("catch_up_with_callback", CollectiveQueue::catch_up_with_callback, WithoutGil());
+  py::class_<Turn>(module, "Turn", py::module_local());
   module.def("take_turn", take_turn);
   module.def("swap_turn", [](Turn turn) { return std::exchange(turn_of_running_callback, turn); });
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from datetime import timedelta
 
 import pytest
@@ -70,6 +71,21 @@ def test_every_rank_raises(path, size, difference):
     if group:
         with raises_naming(usual_text, odd_text, size):
             (odd if is_odd else usual)(group)
+
+
+@each_size
+def test_a_small_asynchronous_call_that_finds_the_difference_raises_when_awaited(path, size):
+    group, is_odd = group_of(size)
+    if not group:
+        return
+    time.sleep(0.1 * is_odd)  # The others' messages are there when it starts.
+    op = dist.ReduceOp.MAX if is_odd else dist.ReduceOp.SUM
+    work = dist.all_reduce(torch.ones(1), op, group, async_op=True)
+    texts = [f"all_reduce(4 bytes of float32, {name})" for name in ("SUM", "MAX")]
+    with raises_naming(*texts, size):
+        work.wait()
+    with pytest.raises(dist.DistBackendError, match="an earlier call"):
+        dist.all_reduce(torch.ones(1), group=group)
 
 
 @each_size

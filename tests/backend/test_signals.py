@@ -68,6 +68,35 @@ def test_a_job_that_was_suspended_for_longer_than_its_timeout_goes_on(tmp_path, 
     assert jobs.finish(process).succeeded().lines == ["4.0"]
 
 
+@each_path
+def test_a_small_asynchronous_all_reduce_has_left_when_the_call_returns(tmp_path, path):
+    source = """
+        import pathlib, signal
+        dist.init_process_group("mpi")
+        group, stopper = dist.new_group(timeout=timedelta(seconds=20)), torch.tensor(os.getpid())
+        dist.broadcast(stopper, 0, group)
+        status, sums = pathlib.Path(f"/proc/{int(stopper)}/status"), []
+        for step in range(20):
+            dist.barrier(group)
+            tensor = torch.tensor(step + dist.get_rank())
+            if dist.get_rank() == 0:
+                work = dist.all_reduce(tensor, group=group, async_op=True)
+                os.kill(os.getpid(), signal.SIGSTOP)
+                work.wait()
+            else:
+                while "(stopped)" not in status.read_text():
+                    time.sleep(0.001)
+                try:
+                    dist.all_reduce(tensor, group=group)
+                finally:
+                    os.kill(int(stopper), signal.SIGCONT)
+            sums.append(int(tensor))
+        say(*sums)
+    """
+    outcome = jobs.run_script(tmp_path, source, ranks=2, **PATHS[path]).succeeded()
+    assert outcome.lines == 2 * [" ".join(map(str, range(1, 40, 2)))]
+
+
 def test_children_that_try_to_communicate_fail_at_once(tmp_path):
     source = """
         import signal, subprocess

@@ -8,10 +8,6 @@
 namespace pytorch_mpi {
 namespace {
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
 Span span_of(const at::Tensor& plain) {
   return {static_cast<std::byte*>(const_cast<void*>(plain.const_data_ptr())), plain.nbytes()};
 }

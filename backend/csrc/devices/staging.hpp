@@ -11,6 +11,11 @@ namespace pytorch_mpi {
 
 using Tensors = std::vector<at::Tensor>;
 
+// Whether its memory holds just its elements, in logical order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
 // A span holds a tensor's elements in logical order, so layouts may differ between ranks. It is the
 // tensor's own memory where possible, and otherwise a copy on the same device.
 class Staging {

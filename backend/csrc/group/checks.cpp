@@ -20,7 +20,7 @@ c10::Device Checks::tensors(at::TensorList inputs, at::TensorList outputs) const
     }
   }
   for (const at::Tensor& output : outputs) {
-    require(output.numel() == 0 || at::has_internal_overlap(output) != at::MemOverlap::Yes,
+    require(output.is_contiguous() || at::has_internal_overlap(output) != at::MemOverlap::Yes,
             "it cannot write to an expanded tensor, whose elements share memory. Pass a clone().");
   }
   return device;

@@ -19,10 +19,17 @@ struct Description {
 struct Collective {
   OperationKind kind;
   c10::Device device;
-  Tensors inputs;
+  Tensors inputs;  // Empty for an all-reduce, which reads its outputs.
   Tensors outputs;
   std::function<Description(const Collective&)> description;
   std::function<void(const Collective&, Context&, Staging&)> run;
+  c10d::ReduceOp op{};  // Here, since a function that captured it would need an allocation.
+  // Set if `run` is one small call of the engine on the tensor's own memory, and nothing else.
+  Call (*as_engine_call)(const Collective&, const Context&) = nullptr;
+
+  const Tensors& tensors_read() const {
+    return kind.type == c10d::OpType::ALLREDUCE ? outputs : inputs;
+  }
 };
 
 struct Membership {

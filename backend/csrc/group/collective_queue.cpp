@@ -15,12 +15,14 @@ constexpr std::chrono::microseconds kLookInEvery{4000};
 constexpr int64_t kMostElementsLeft = 1 << 20;
 // A caller that is going to wait has begun to by then.
 constexpr std::chrono::microseconds kReturnsToWaitWithin{50};
+// About two microseconds, within which ranks on one machine that are in step have all sent.
+constexpr int kPollsAtOnce = 200;
 
 thread_local CollectiveQueue* running_queue = nullptr;
 
 bool is_small(const Collective& call) {
   int64_t elements = 0;
-  for (const at::Tensor& input : call.inputs) elements += input.numel();
+  for (const at::Tensor& input : call.tensors_read()) elements += input.numel();
   return elements <= kMostElementsLeft;
 }
 
@@ -28,14 +30,16 @@ bool is_small(const Collective& call) {
 
 class CollectiveQueue::Job final : public Work {
  public:
-  Job(std::shared_ptr<CollectiveQueue> queue, Collective collective, Duration timeout)
-      : Work(queue->connection_->members.rank(), collective.kind, collective.inputs,
-             collective.outputs),
-        mpi_pass(runtime::require_mpi()),
+  Job(std::shared_ptr<CollectiveQueue> queue, Collective&& collective, Duration timeout,
+      Gate::Pass mpi_pass = runtime::require_mpi())
+      : Work(queue->connection_->members.rank(), collective.kind, collective.tensors_read()),
+        mpi_pass(std::move(mpi_pass)),
         call(std::move(collective)),
         staging(call.device, queue->settings_.direct_device_path),
         timeout(timeout),
         queue(std::move(queue)) {}
+
+  Tensors result() override { return call.outputs; }
 
   Gate::Pass mpi_pass;  // From the call on, so that a rank does not exit with work undone.
   Collective call;
@@ -43,6 +47,8 @@ class CollectiveQueue::Job final : public Work {
   const Duration timeout;
   Turn turn = take_turn();
   const std::shared_ptr<CollectiveQueue> queue;
+  bool has_started_early = false;
+  std::exception_ptr early_failure;
   int chained_callbacks = 0;
   // The places of callbacks that were added late. Empty once this job's own callbacks have run.
   std::optional<std::vector<c10::intrusive_ptr<Work>>> places{std::in_place};
@@ -63,12 +69,27 @@ CollectiveQueue::CollectiveQueue(std::shared_ptr<Connection> connection, Setting
       compare_calls_(c10d::debug_level() == c10d::DebugLevel::Detail),
       executor_(connection_->members, *connection_->for_collectives, name_type) {}
 
-c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective call, Duration timeout,
+c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective&& call, Duration timeout,
                                                  compat::Intent intent) {
+  Gate::Pass mpi_pass = runtime::require_mpi();
+  std::unique_lock lock(mutex_, std::defer_lock);
+  // The profiler's callbacks belong around the whole call, and can take the GIL.
+  if (call.as_engine_call && !compare_calls_ && !at::hasCallbacks()) lock.lock();
+  const bool starts_early = lock && !runner_ && jobs_.empty() && !first_failure_;
+  std::exception_ptr early_failure;
+  if (starts_early && try_at_once(call, timeout, early_failure)) {
+    lock.unlock();
+    mpi_pass.release();
+    runtime::park_if_interpreter_is_gone();
+    return finished_work(connection_->members.rank(), call.kind, std::move(call.outputs));
+  }
+
   const bool may_be_left = intent == compat::Intent::kUnknown && is_small(call);
-  c10::intrusive_ptr<Work> job =
-      c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout);
-  std::unique_lock lock(mutex_);
+  auto job =
+      c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout, std::move(mpi_pass));
+  job->has_started_early = starts_early;
+  job->early_failure = std::move(early_failure);
+  if (!lock) lock.lock();
   if (runner_ == std::this_thread::get_id()) {
     catch_up(lock);
     jobs_.push_front(job);
@@ -139,6 +160,35 @@ void CollectiveQueue::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   wake_worker_.notify_one();
+}
+
+// Returns whether the call has finished. It takes no GIL and never sleeps, so the lock may be held.
+bool CollectiveQueue::try_at_once(const Collective& call, Duration timeout,
+                                  std::exception_ptr& failure) {
+  try {
+    const Context context = context_for(nullptr, timeout, take_turn());
+    early_call_ = call.as_engine_call(call, context);
+    context.start(early_call_);
+    for (int polls = context.topology.shares_memory ? kPollsAtOnce : 1; polls > 0; --polls) {
+      while (executor_.step()) {
+      }
+      if (executor_.is_finished()) return true;
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  return false;
+}
+
+Context CollectiveQueue::context_for(DeviceMemory* device, Duration timeout, Turn turn) {
+  return {connection_->members,
+          connection_->topology,
+          executor_,
+          device,
+          timeout,
+          recent_turns_.add(std::move(turn)),
+          connection_->all_saturate_float8,
+          settings_.log ? &logged_choices_ : nullptr};
 }
 
 void CollectiveQueue::catch_up(std::unique_lock<std::mutex>& lock) {
@@ -234,9 +284,9 @@ void CollectiveQueue::run_next(std::unique_lock<std::mutex>& lock) {
 // A late callback runs at once, and catches up with its place only when it needs to. But while
 // another one is catching up, it must not get in between.
 void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
-  is_executing_ = true;
+  is_executing_.store(true, std::memory_order_relaxed);
   job.settle(execute(job));
-  is_executing_ = false;
+  is_executing_.store(false, std::memory_order_relaxed);
   job.mpi_pass.release();
   if (!job.has_future()) return;
   // Taking the lock puts this after a waiter's last look. It need not wait for the callbacks.
@@ -261,15 +311,13 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
     return backend_error(c10::str(name, " cannot run in this group, where an earlier call"),
                          first_failure_);
   }
-  Context context{connection_->members,
-                  connection_->topology,
-                  executor_,
-                  job.staging.device().get(),
-                  job.timeout,
-                  recent_turns_.add(std::move(job.turn)),
-                  connection_->all_saturate_float8,
-                  settings_.log ? &logged_choices_ : nullptr};
   try {
+    if (job.early_failure) std::rethrow_exception(job.early_failure);
+    if (job.has_started_early) {
+      executor_.finish();
+      return nullptr;
+    }
+    Context context = context_for(job.staging.device().get(), job.timeout, std::move(job.turn));
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {
         // Every rank stops here, so the group is still in step.
@@ -288,7 +336,7 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
   } catch (const std::exception&) {
     first_failure_ = std::current_exception();
     // A device's copy cannot be cancelled, so its memory must never become another tensor's.
-    if (context.device) new std::tuple(job.call.inputs, job.call.outputs, job.staging);
+    if (job.staging.device()) new std::tuple(job.call.inputs, job.call.outputs, job.staging);
     return backend_error(name, first_failure_);
   }
 }

@@ -14,7 +14,8 @@
 namespace pytorch_mpi {
 
 // A thread that waits for a collective runs it itself if nobody has begun to. The worker thread,
-// which starts with the first asynchronous call, runs the rest.
+// which starts with the first asynchronous call, runs the rest. A small call that finds the queue
+// idle starts at once, and joins the queue only if it has to wait for a peer.
 //
 // The order is that of the calls. What a future's callback starts comes where it would be if the
 // callback had run as soon as it was added.
@@ -22,7 +23,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
  public:
   CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings);
 
-  c10::intrusive_ptr<Work> submit(Collective call, Duration timeout, compat::Intent intent);
+  c10::intrusive_ptr<Work> submit(Collective&& call, Duration timeout, compat::Intent intent);
   // For a callback on the future that comes `depth` times `then` after `work`'s. If calls were made
   // or other callbacks added since, returns a *place* behind those, and otherwise null. The
   // callback goes on the place's future, which may finish right after `work`'s. Collectives that it
@@ -38,6 +39,8 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
  private:
   class Job;
 
+  bool try_at_once(const Collective& call, Duration timeout, std::exception_ptr& failure);
+  Context context_for(DeviceMemory* device, Duration timeout, Turn turn);
   void catch_up(std::unique_lock<std::mutex>& lock);
   void run_until_settled(Work& work);
   void run_next(std::unique_lock<std::mutex>& lock);
@@ -50,8 +53,9 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   const Settings settings_;
   const bool compare_calls_;
 
-  // These belong to the runner.
+  // These belong to the runner. While there is none, they belong to whoever holds the lock.
   Executor executor_;
+  Call early_call_;
   std::exception_ptr first_failure_;
   RecentTurns recent_turns_;
   std::set<std::string> logged_choices_;

@@ -24,6 +24,11 @@ std::string describe(CallKind kind, const Choice& choice, const Topology& topolo
 }  // namespace
 
 void Context::run(Call call) const {
+  start(call);
+  executor.finish();
+}
+
+void Context::start(Call& call) const {
   call.device = device;
   call.signature.overtaken_by = overtaken_by;
   const Choice choice = choose(call, rank(), topology);
@@ -32,7 +37,6 @@ void Context::run(Call call) const {
     if (is_new) runtime::log(*line);
   }
   executor.start(call, choice, bounded(timeout));
-  executor.finish();
 }
 
 std::vector<std::string> Context::all_gather_text(CallKind kind, std::string text) const {

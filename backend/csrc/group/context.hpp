@@ -23,6 +23,8 @@ struct Context {
   int size() const { return members.size(); }
 
   void run(Call call) const;
+  // Leaves it to the caller to have the executor finish. `call` must last until then.
+  void start(Call& call) const;
   // Every rank's text, of any length.
   std::vector<std::string> all_gather_text(CallKind kind, std::string text) const;
 };

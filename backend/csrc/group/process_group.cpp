@@ -50,7 +50,7 @@ ProcessGroup::~ProcessGroup() {
 }
 
 template <typename CallOptions>
-Handle ProcessGroup::submit(Collective call, const CallOptions& options) {
+Handle ProcessGroup::submit(Collective&& call, const CallOptions& options) {
   if (settings_.log) log_path(call.kind, call.device);
   ++collectives_started_;
   const Duration timeout = options.timeout > Duration::zero() ? options.timeout : timeout_.load();

@@ -75,7 +75,7 @@ class ProcessGroup final : public c10d::Backend {
  private:
   Membership membership() const { return {getRank(), getSize()}; }
   template <typename CallOptions>
-  Handle submit(Collective call, const CallOptions& options);
+  Handle submit(Collective&& call, const CallOptions& options);
   Handle transfer(OperationKind kind, const Tensors& tensors, std::optional<int> peer, int tag);
   Handle track(c10::intrusive_ptr<Work> work);
   void log_path(OperationKind kind, c10::Device device);

@@ -11,6 +11,9 @@ namespace {
 using c10d::OpType;
 using c10d::ReduceOp;
 
+// Sending this much costs an asynchronous caller less than waking another thread.
+constexpr size_t kMostBytesAtOnce = 4 << 10;
+
 struct NamedOperation {
   Operation operation;
   const char* name;
@@ -83,6 +86,12 @@ Call reduction(const Context& context, CallKind kind, const at::Tensor& tensor, 
           *find_kernel(tensor.scalar_type(), operation, context.may_saturate_float8)};
 }
 
+Call all_reduce_in_place(const Collective& call, const Context& context) {
+  const at::Tensor& tensor = call.outputs[0];
+  const Span data{static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
+  return reduction(context, CallKind::kAllReduce, tensor, call.op, data, data);
+}
+
 void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tensor,
                      const ReduceOp& op, Spans inputs, Span output) {
   Spans outputs(context.size());
@@ -93,10 +102,8 @@ void scatter_reduced(Context& context, Staging& staging, const at::Tensor& tenso
   context.run(std::move(call));
 }
 
-auto inputs_and_op_agree(const ReduceOp& op) {
-  return [name = translate(op).name](const Collective& call) {
-    return Description{c10::str(describe(call.inputs), ", ", name)};
-  };
+Description inputs_and_op_agree(const Collective& call) {
+  return {c10::str(describe(call.tensors_read()), ", ", translate(call.op).name)};
 }
 
 // Every rank's `part`, one after another along the first dimension.
@@ -157,18 +164,23 @@ Collective all_reduce(const Tensors& tensors, const ReduceOp& op) {
   const Checks check(kind);
   const c10::Device device = check.tensors({}, tensors);
   check_reducible(check, tensors, op);
+  const bool is_one_small_call = tensors.size() == 1 && device.is_cpu() && is_plain(tensors[0]) &&
+                                 tensors[0].nbytes() <= kMostBytesAtOnce &&
+                                 op.op_ != ReduceOp::PREMUL_SUM;
   return {kind,
           device,
+          {},
           tensors,
-          tensors,
-          inputs_and_op_agree(op),
-          [op](const Collective& call, Context& context, Staging& staging) {
-            for (const at::Tensor& tensor : call.inputs) {
-              const auto [input, output] = stage_in_place(tensor, op, staging);
-              context.run(reduction(context, CallKind::kAllReduce, tensor, op, input, output));
+          inputs_and_op_agree,
+          [](const Collective& call, Context& context, Staging& staging) {
+            for (const at::Tensor& tensor : call.outputs) {
+              const auto [input, output] = stage_in_place(tensor, call.op, staging);
+              context.run(reduction(context, CallKind::kAllReduce, tensor, call.op, input, output));
               staging.finish();
             }
-          }};
+          },
+          op,
+          is_one_small_call ? all_reduce_in_place : nullptr};
 }
 
 Collective all_reduce_sparse(const at::Tensor& tensor, const ReduceOp& op) {
@@ -182,10 +194,11 @@ Collective all_reduce_sparse(const at::Tensor& tensor, const ReduceOp& op) {
           tensor.device(),
           {tensor},
           {tensor},
-          inputs_and_op_agree(op),
+          inputs_and_op_agree,
           [average](const Collective& call, Context& context, Staging& staging) {
             sum_sparse(context, staging, call.inputs[0], average);
-          }};
+          },
+          op};
 }
 
 Collective reduce(Membership group, const at::Tensor& tensor, const ReduceOp& op, int64_t root) {
@@ -200,15 +213,16 @@ Collective reduce(Membership group, const at::Tensor& tensor, const ReduceOp& op
           {tensor},
           {tensor},
           [=](const Collective& call) {
-            return Description{c10::str(inputs_and_op_agree(op)(call).text, ", root ", root)};
+            return Description{c10::str(inputs_and_op_agree(call).text, ", root ", root)};
           },
           [=](const Collective& call, Context& context, Staging& staging) {
             const at::Tensor& data = call.inputs[0];
             const auto [input, output] =
-                is_root ? stage_in_place(data, op, staging)
-                        : std::pair(staging.read(contribution(data, op, staging)), Span{});
-            context.run(reduction(context, CallKind::kReduce, data, op, input, output, root));
-          }};
+                is_root ? stage_in_place(data, call.op, staging)
+                        : std::pair(staging.read(contribution(data, call.op, staging)), Span{});
+            context.run(reduction(context, CallKind::kReduce, data, call.op, input, output, root));
+          },
+          op};
 }
 
 Collective reduce_scatter(Membership group, const at::Tensor& output, const Tensors& for_each_rank,
@@ -222,15 +236,16 @@ Collective reduce_scatter(Membership group, const at::Tensor& output, const Tens
           device,
           for_each_rank,
           {output},
-          inputs_and_op_agree(op),
-          [op](const Collective& call, Context& context, Staging& staging) {
+          inputs_and_op_agree,
+          [](const Collective& call, Context& context, Staging& staging) {
             const Span result = staging.write(call.outputs[0]);
             Spans inputs;
             for (const at::Tensor& input : call.inputs) {
-              inputs.push_back(staging.read(contribution(input, op, staging)));
+              inputs.push_back(staging.read(contribution(input, call.op, staging)));
             }
-            scatter_reduced(context, staging, call.outputs[0], op, std::move(inputs), result);
-          }};
+            scatter_reduced(context, staging, call.outputs[0], call.op, std::move(inputs), result);
+          },
+          op};
 }
 
 Collective reduce_scatter_flat(Membership group, Tensors outputs, Tensors inputs,
@@ -247,16 +262,17 @@ Collective reduce_scatter_flat(Membership group, Tensors outputs, Tensors inputs
           device,
           std::move(inputs),
           std::move(outputs),
-          inputs_and_op_agree(op),
-          [op](const Collective& call, Context& context, Staging& staging) {
+          inputs_and_op_agree,
+          [](const Collective& call, Context& context, Staging& staging) {
             for (size_t i = 0; i < call.inputs.size(); ++i) {
               const Span result = staging.write(call.outputs[i]);
-              const Span whole = staging.read(contribution(call.inputs[i], op, staging));
-              scatter_reduced(context, staging, call.inputs[i], op,
+              const Span whole = staging.read(contribution(call.inputs[i], call.op, staging));
+              scatter_reduced(context, staging, call.inputs[i], call.op,
                               split_evenly(whole, context.size()), result);
               staging.finish();
             }
-          }};
+          },
+          op};
 }
 
 }  // namespace pytorch_mpi::collectives

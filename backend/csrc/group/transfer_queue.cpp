@@ -15,12 +15,14 @@ class TransferQueue::Handle final : public Work {
  public:
   Handle(std::shared_ptr<TransferQueue> queue, OperationKind kind, const at::Tensor& tensor,
          std::shared_ptr<Transfer> transfer)
-      : Work(queue->connection_->members.rank(), kind, {tensor}, {tensor}),
+      : Work(queue->connection_->members.rank(), kind, {tensor}),
         transfer(std::move(transfer)),
-        queue_(std::move(queue)) {}
+        queue_(std::move(queue)),
+        tensor_(tensor) {}
 
   using Work::throw_unfinished;
 
+  Tensors result() override { return {tensor_}; }
   int sourceRank() const override {
     TORCH_CHECK(!transfer->is_send && transfer->peer != kAnySource,
                 "Only a receive that has finished knows its source. Call wait() first.");
@@ -38,6 +40,7 @@ class TransferQueue::Handle final : public Work {
   void await(std::optional<Duration> limit) override { queue_->drive(*this, limit); }
 
   const std::shared_ptr<TransferQueue> queue_;
+  const at::Tensor tensor_;
 };
 
 class TransferQueue::TensorTransfer final : public Transfer {

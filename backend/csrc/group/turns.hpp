@@ -6,6 +6,8 @@
 // that too.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -16,7 +18,7 @@ namespace pytorch_mpi {
 
 // When a call would be made if every callback ran as soon as it was added. A callback takes a turn
 // when it is added, and the turns that it takes in its turn begin with that one.
-using Turn = std::vector<uint64_t>;
+using Turn = c10::SmallVector<uint64_t, 2>;
 
 inline thread_local Turn turn_of_running_callback;
 
@@ -32,7 +34,7 @@ class RecentTurns {
  public:
   // Returns the number of them that should have come after this one.
   uint8_t add(Turn turn) {
-    const auto is_later = [&](const Turn& other) { return other > turn; };
+    const auto is_later = [&](const Turn& other) { return turn < other; };
     const bool is_from_callback = turn.size() > 1;
     const auto later = is_from_callback ? std::count_if(turns_.begin(), turns_.end(), is_later) : 0;
     turns_[added_++ % turns_.size()] = std::move(turn);

@@ -19,11 +19,29 @@ std::string message_of(std::exception_ptr error) {
   }
 }
 
+class FinishedWork final : public Work {
+ public:
+  FinishedWork(int rank, OperationKind kind, Tensors outputs)
+      : Work(rank, kind, {}), outputs_(std::move(outputs)) {
+    begin_settled();
+  }
+
+  Tensors result() override { return outputs_; }
+
+ private:
+  void await(std::optional<Duration>) override {}
+
+  const Tensors outputs_;
+};
+
 class JoinedWork final : public Work {
  public:
   JoinedWork(int rank, std::vector<c10::intrusive_ptr<Work>> parts, Tensors outputs)
-      : Work(rank, {"mpi:coalesced", c10d::OpType::COALESCED}, {}, std::move(outputs)),
-        parts_(std::move(parts)) {}
+      : Work(rank, {"mpi:coalesced", c10d::OpType::COALESCED}, {}),
+        parts_(std::move(parts)),
+        outputs_(std::move(outputs)) {}
+
+  Tensors result() override { return outputs_; }
 
   std::exception_ptr first_error() const {
     for (const auto& part : parts_) {
@@ -45,6 +63,7 @@ class JoinedWork final : public Work {
   }
 
   const std::vector<c10::intrusive_ptr<Work>> parts_;
+  const Tensors outputs_;
 };
 
 }  // namespace
@@ -56,11 +75,10 @@ std::exception_ptr backend_error(const std::string& what, std::exception_ptr cau
       c10::DistBackendError({__func__, __FILE__, static_cast<uint32_t>(__LINE__)}, message));
 }
 
-Work::Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs)
+Work::Work(int rank, OperationKind kind, const Tensors& inputs)
     : c10d::Work(rank, kind.type, at::hasCallbacks() ? kind.title : nullptr,
                  at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
-      kind_(kind),
-      outputs_(std::move(outputs)) {}
+      kind_(kind) {}
 
 bool Work::wait(Duration timeout) {
   const auto before_returning = c10::make_scope_exit(runtime::park_if_interpreter_is_gone);
@@ -72,11 +90,9 @@ bool Work::wait(Duration timeout) {
   }
   // After wait(), the future has its value too, even if another thread is about to give it.
   for (Backoff backoff; has_future_ && !complete_future()->completed();) backoff.pause();
-  return c10d::Work::wait(kNoTimeout);
-}
-
-Tensors Work::result() {
-  return outputs_;
+  if (!settled_ || has_failed_) return c10d::Work::wait(kNoTimeout);
+  synchronize();
+  return true;
 }
 
 c10::intrusive_ptr<Future> Work::getFuture() {
@@ -85,7 +101,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
     const std::lock_guard lock(future_mutex_);
     if (!future_) {
       std::vector<c10::Device> devices;
-      for (const at::Tensor& output : outputs_) {
+      for (const at::Tensor& output : result()) {
         if (!output.is_cpu()) devices.push_back(output.device());
       }
       future_ = c10::make_intrusive<Future>(c10::ListType::ofTensors(), std::move(devices));
@@ -109,15 +125,21 @@ c10::intrusive_ptr<Future> Work::complete_future() {
   // The future makes its consumers wait for the current stream. Ours has nothing left to do.
   c10::OptionalStreamGuard on_our_stream;
   if (!future_->devices().empty()) on_our_stream.reset_stream(our_stream(future_->devices()[0]));
-  future_->markCompleted(c10::IValue(outputs_));
+  future_->markCompleted(c10::IValue(result()));
   return future_;
 }
 
 void Work::settle(std::exception_ptr error) {
+  has_failed_ = error != nullptr;
   finish(std::move(error));
   const std::lock_guard lock(future_mutex_);
   if (future_) completer_ = std::this_thread::get_id();
-  settled_ = true;
+  settled_.store(true, std::memory_order_release);
+}
+
+void Work::begin_settled() {
+  completed_ = true;
+  settled_.store(true, std::memory_order_relaxed);
 }
 
 void Work::run_callbacks() {
@@ -158,6 +180,10 @@ void Work::throw_unfinished(Duration limit) const {
   C10_THROW_ERROR(DistBackendError,
                   c10::str("wait() timed out after ", in_seconds(limit), " on rank ",
                            runtime::rank(), "; its ", kind_.name(), " is still under way."));
+}
+
+c10::intrusive_ptr<Work> finished_work(int rank, OperationKind kind, Tensors outputs) {
+  return c10::make_intrusive<FinishedWork>(rank, kind, std::move(outputs));
 }
 
 c10::intrusive_ptr<Work> join(int rank, std::vector<c10::intrusive_ptr<Work>> parts) {

@@ -26,11 +26,11 @@ std::exception_ptr backend_error(const std::string& what, std::exception_ptr cau
 
 class Work : public c10d::Work {
  public:
-  Work(int rank, OperationKind kind, const Tensors& inputs, Tensors outputs);
+  Work(int rank, OperationKind kind, const Tensors& inputs);
 
   bool isCompleted() override { return settled_; }
   bool wait(Duration timeout) override;
-  Tensors result() override;
+  Tensors result() override = 0;
   c10::intrusive_ptr<Future> getFuture() override;
 
   // Records the outcome. It runs no user code. The same thread then calls the next two.
@@ -44,6 +44,8 @@ class Work : public c10d::Work {
   virtual void await(std::optional<Duration> limit) = 0;
 
  protected:
+  // For a constructor. No other thread knows of this yet, so it takes no lock.
+  void begin_settled();
   // Called when it appears that no thread is going to help.
   virtual void proceed_unattended() {}
   // Lets go of what only the running operation needed.
@@ -57,8 +59,8 @@ class Work : public c10d::Work {
  private:
   c10::intrusive_ptr<Future> complete_future();
 
-  const Tensors outputs_;
   std::atomic<bool> settled_{false};
+  bool has_failed_ = false;  // Read only once settled.
   std::mutex future_mutex_;
   c10::intrusive_ptr<Future> future_;  // Made on demand: most callers never ask.
   std::atomic<bool> has_future_{false};
@@ -66,6 +68,9 @@ class Work : public c10d::Work {
   // The thread that settled this is the one to run the callbacks, in its own order.
   std::optional<std::thread::id> completer_;
 };
+
+// For an operation that has succeeded already.
+c10::intrusive_ptr<Work> finished_work(int rank, OperationKind kind, Tensors outputs);
 
 // One handle for all that was started between startCoalescing and endCoalescing.
 c10::intrusive_ptr<Work> join(int rank, std::vector<c10::intrusive_ptr<Work>> parts);
