@@ -22,12 +22,16 @@ make_ahead() (
   "${ahead[@]}" ahead || true
 ) 2>/dev/null
 
-# when_idle COMMAND...: starts it in the background, where its makes get the cores that others leave
-# free, as they do while they link or install. Wait for $! before anything needs its files.
-when_idle() {
-  (
-    # shellcheck disable=SC2329 # The command calls it.
-    make() { nice make "$@"; }
-    "$@"
-  ) &
+# beside COMMAND...: starts it in the background. Wait for $! before anything needs its files.
+# A build with one job may have no memory for a second, so there it ends first.
+beside() {
+  "$@" &
+  ((CPU_COUNT > 1)) || wait $!
 }
+
+# when_idle COMMAND...: its makes get the cores that others leave free as they link or install.
+when_idle() (
+  # shellcheck disable=SC2329 # The command calls it.
+  make() { nice make "$@"; }
+  "$@"
+)

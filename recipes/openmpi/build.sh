@@ -61,7 +61,7 @@ if once_configured 3rd-party/openpmix; then
   quick_make -C 3rd-party/openpmix
 fi
 if once_configured 3rd-party/prrte; then
-  when_idle make_ahead 3rd-party/prrte/src prte_config.h src/runtime/prte_globals.h
+  beside when_idle make_ahead 3rd-party/prrte/src prte_config.h src/runtime/prte_globals.h
 fi
 wait "$configuring"
 if ! grep -q 'define OPAL_CUDA_SUPPORT 1' opal/include/opal_config.h; then
@@ -93,7 +93,7 @@ quick_make -C 3rd-party install
 make_ahead opal opal_config.h opal/{class/opal_free_list,datatype/opal_convertor,util/proc}.h
 quick_make -C opal
 wait
-when_idle quick_make -C 3rd-party/prrte install
+beside when_idle quick_make -C 3rd-party/prrte install
 installing_prrte=$!
 make_ahead ompi ompi_config.h ompi/{communicator/communicator,datatype/ompi_datatype,op/op}.h
 quick_make all

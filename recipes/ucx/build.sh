@@ -59,7 +59,7 @@ echo 'all install:' >test/apps/Makefile
 
 use_ccache
 # One file of ucx_perftest takes so long that it would end the build alone, on one core.
-make_ahead src/tools/perf/lib &
+beside make_ahead src/tools/perf/lib
 for library in ucm ucs uct ucp; do
   quick_make -C "src/$library"
 done

@@ -80,6 +80,7 @@ def test_a_small_asynchronous_all_reduce_has_left_when_the_call_returns(tmp_path
             dist.barrier(group)
             tensor = torch.tensor(step + dist.get_rank())
             if dist.get_rank() == 0:
+                time.sleep(0.05)  # The worker may have run the barrier, and not yet be idle.
                 work = dist.all_reduce(tensor, group=group, async_op=True)
                 os.kill(os.getpid(), signal.SIGSTOP)
                 work.wait()

@@ -1,5 +1,6 @@
 #include "group/collective_queue.hpp"
 
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <torch/csrc/distributed/c10d/debug.h>
 
@@ -83,6 +84,10 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective&& call, Duration tim
     runtime::park_if_interpreter_is_gone();
     return finished_work(connection_->members.rank(), call.kind, std::move(call.outputs));
   }
+  // If no thread or memory is to be had, the next call must not take up this one's steps.
+  auto unless_queued = c10::make_scope_exit([&] {
+    if (starts_early) abort();
+  });
 
   const bool may_be_left = intent == compat::Intent::kUnknown && is_small(call);
   auto job =
@@ -107,6 +112,7 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective&& call, Duration tim
     worker.detach();
   }
   jobs_.push_back(job);
+  unless_queued.release();
   latest_ = job.get();
   const bool is_left = may_be_left && worker_will_look_in_;
   if (may_be_left) last_unknown_call_ = Clock::now();
