@@ -184,3 +184,25 @@ def test_child_processes_leave_mpi_alone(tmp_path):
     """
     outcome = jobs.run_script(tmp_path, source, ranks=2).succeeded()
     assert outcome.lines == sorted(2 * ["child 7", "fork 20.0", "spawn 20.0"])
+
+
+def test_ranks_that_may_not_read_each_other_still_exchange(tmp_path):
+    source = """
+        import ctypes, struct
+        dist.init_process_group("mpi")
+        # A seccomp filter that fails process_vm_readv with EPERM, as a container's can.
+        number = {"x86_64": 310, "aarch64": 270}[os.uname().machine]
+        rules = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50001), (6, 0, 0, 0x7FFF0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+        prctl = ctypes.CDLL(None).prctl
+        if dist.get_rank() == 1:
+            assert prctl(38, 1, 0, 0, 0) == 0
+            assert prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)), 0, 0) == 0
+        halves = torch.arange(1 << 20).view(2, -1)
+        for _ in range(3):
+            output = torch.zeros_like(halves)
+            dist.all_to_all_single(output, halves + dist.get_rank())
+            say(torch.equal(output, halves[dist.get_rank()] + torch.tensor([[0], [1]])))
+    """
+    outcome = jobs.run_script(tmp_path, source, ranks=2).succeeded()
+    assert outcome.lines == 6 * ["True"]

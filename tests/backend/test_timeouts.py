@@ -38,11 +38,15 @@ def test_a_late_receiver_gets_nothing_of_a_send_that_timed_out(path, is_tried_ag
     dist.barrier()
 
 
+@pytest.mark.parametrize("is_first_call", [True, False])
 @pytest.mark.parametrize("afterwards", ["freed", "refilled"])
-def test_the_tensors_of_a_collective_that_timed_out_are_left_alone(path, afterwards):
+def test_the_tensors_of_a_collective_that_timed_out_are_left_alone(path, afterwards, is_first_call):
     rank, group = dist.get_rank(), impatient_group([0, 1])
     # Freeing this much returns it to the system, so that any later use is a crash.
     output, own = torch.zeros(8 * LENGTH), torch.ones(4 * LENGTH)
+    dist.barrier()
+    if rank < 2 and not is_first_call:  # From then on, ranks of one machine lend their tensors.
+        all_gather_single(output[:LENGTH], own[: LENGTH // 2], group=group)
     if rank == 0:
         with times_out():
             all_gather_single(output, own, group=group)

@@ -60,7 +60,8 @@ class Job {
     for (int rank = 0; rank < size; ++rank) {
       std::unique_ptr<Transport> transport;
       if (memory) {
-        transport = std::make_unique<SharedQueues>(memory, rank, size);
+        // Most jobs lend even the smallest piece, and the rest none.
+        transport = std::make_unique<SharedQueues>(memory, rank, size, seed % 3 ? 1 : SIZE_MAX);
       } else {
         transport = std::make_unique<InProcessTransport>(network, rank, random_());
       }

@@ -6,6 +6,10 @@
 namespace pytorch_mpi::tests {
 namespace {
 
+bool sends(const algorithms::Step& step) {
+  return step.kind == step.kSend || step.kind == step.kLend;
+}
+
 using algorithms::Step;
 
 constexpr double kGigabit = 118e6;
@@ -61,7 +65,7 @@ Traffic traffic_of(const Call& call, const Layout& layout) {
     const int from = layout.machine_of(rank)[0];
     for_each_step(call, topology, rank, [&](const Step& step, size_t bytes) {
       const int to = layout.machine_of(step.peer)[0];
-      if (step.kind != Step::kSend || bytes == 0 || to == from) return;
+      if (!sends(step) || bytes == 0 || to == from) return;
       traffic.sent[from] += bytes;
       traffic.received[to] += bytes;
       senders[to][from] = true;
@@ -114,7 +118,7 @@ TEST_CASE("a rank is never further ahead of what it has received than a port can
       const long piece = choose(call, 0, topology).piece_bytes;
       long ahead = 0, furthest = 0;
       for_each_step(call, topology, 1, [&](const Step& step, long bytes) {
-        if (step.kind == Step::kSend) furthest = std::max(furthest, ahead += bytes);
+        if (sends(step)) furthest = std::max(furthest, ahead += bytes);
         if (step.kind == Step::kReceive) ahead -= bytes;
         if (step.kind == Step::kAwait) ahead -= piece;
       });

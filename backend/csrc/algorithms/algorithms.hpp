@@ -31,6 +31,7 @@ struct Step {
     kFold,     // As kReduce, with only the message of `peer`, which is the rank before this one.
     kCopy,     // From `input` to `output`.
     kOffer,    // As kSend, and where memory is shared, `peer` keeps the buffer for its kTrade.
+    kLend,     // As kSend, and where it can, `peer` reads the piece in place before the call ends.
     kTrade,    // As kReduce, or kReceive if the call has no kernel. Then offers `refill`, if any.
   };
 

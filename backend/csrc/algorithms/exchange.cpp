@@ -19,12 +19,16 @@ bool alone(const Call& call, Position, size_t, Steps& steps) {
 
 // A piece is received in the round after the one in which it is sent.
 bool exchange(const Call& call, Position here, size_t round, Steps& steps) {
+  // A loan makes the sender wait for its receiver, which costs nothing only in these.
+  const CallKind kind = call.signature.kind;
+  const bool waits_for_all = kind == CallKind::kAllGather || kind == CallKind::kAllToAll;
   bool has_more = false;
   for (int distance = 1; distance < here.size; ++distance) {
     const int peer = here.after(distance);
     const size_t pieces = here.pieces_in(call.inputs[peer].size);
     if (!receives(call.signature, peer) || round >= pieces) continue;
-    send(steps, call.inputs[peer].piece(round, here.piece_bytes), peer);
+    steps.push_back({Step::kLoad, 0, call.inputs[peer].piece(round, here.piece_bytes)});
+    steps.push_back({waits_for_all ? Step::kLend : Step::kSend, peer});
     has_more = true;
   }
   // Whole, because a long memcpy spares the cache, and only once the peers have work.

@@ -48,7 +48,9 @@ Algorithm* direct_algorithm(const Call& call, int rank, const Topology& topology
       return reduce_in_one_step;
     case CallKind::kAllGather:
     case CallKind::kAllToAll:
-      return is_pair && is_worth_trading(call, 1 - rank) ? trade_in_pair : exchange;
+      // With more than one piece, lending's single copy beats trading's two.
+      if (!is_pair || call.bytes_to(1 - rank) > piece_bytes) return exchange;
+      return is_worth_trading(call, 1 - rank) ? trade_in_pair : exchange;
     default:
       return exchange;
   }

@@ -31,6 +31,15 @@ void Executor::start(const Call& call, Choice choice, Clock::duration timeout) {
 }
 
 void Executor::finish() {
+  try {
+    step_until_finished();
+  } catch (...) {
+    transport_.take_back();
+    throw;
+  }
+}
+
+void Executor::step_until_finished() {
   Wait wait(members_, residence_.timeout, &aborted_);
   for (;;) {
     if (step()) {
@@ -96,7 +105,8 @@ bool Executor::take(const Step& step) {
       return true;
     case Step::kSend:
     case Step::kOffer:
-      return send(step.peer, step.kind == Step::kOffer);
+    case Step::kLend:
+      return send(step.peer, step.kind);
     case Step::kReceive:
       return receive(step);
     case Step::kAwait:
@@ -111,14 +121,17 @@ bool Executor::take(const Step& step) {
   return false;
 }
 
-bool Executor::send(int peer, bool offer) {
+bool Executor::send(int peer, Step::Kind kind) {
   if (!transport_.has_room(peer)) return false;
   const size_t bytes = current_.bytes.size;
   if (bytes && !current_.buffer && (call_->device || transport_.needs_buffer(bytes))) {
     current_ = buffers_.copy_out(current_.bytes, residence_);
   }
   const Header header = check_.header_for(peer, bytes);
-  offer ? transport_.offer(peer, header, current_) : transport_.send(peer, header, current_);
+  if (kind == Step::kLend && !call_->device && transport_.lend(peer, header, current_.bytes))
+    return true;
+  kind == Step::kOffer ? transport_.offer(peer, header, current_)
+                       : transport_.send(peer, header, current_);
   return true;
 }
 
@@ -137,9 +150,21 @@ bool Executor::await(int peer) {
 bool Executor::receive(const Step& step) {
   const Message* message = next_message(step.peer, step.output.size);
   if (!message) return false;
+  if (message->is_lent) return fetch(step);
   buffers_.copy_in(step.output, message->payload, residence_);
   current_ = message->payload.buffer ? message->payload : Piece{step.output};
   loaded_ = step.output;
+  transport_.release(step.peer);
+  return true;
+}
+
+bool Executor::fetch(const Step& step) {
+  current_ = call_->device
+                 ? buffers_.take(step.output.size, {call_->device, false, residence_.timeout})
+                 : Piece{step.output};
+  loaded_ = step.output;
+  if (!transport_.fetch(step.peer, current_.bytes)) return false;
+  if (call_->device) buffers_.copy_in(step.output, current_, residence_);
   transport_.release(step.peer);
   return true;
 }
@@ -190,7 +215,7 @@ bool Executor::trade(const Step& step) {
     current_ = {step.refill};
   }
   loaded_ = step.refill;
-  return step.refill.size == 0 || send(step.peer, true);
+  return step.refill.size == 0 || send(step.peer, Step::kOffer);
 }
 
 // Also those of the round's later steps, so that a time-out names all that are missing.

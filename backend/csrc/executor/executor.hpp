@@ -33,10 +33,12 @@ class Executor final : private Landing {
   using Step = algorithms::Step;
 
   std::optional<Piece> room_for(int peer, const Header& header) override;
+  void step_until_finished();
   bool take(const Step& step);
-  bool send(int peer, bool offer);
+  bool send(int peer, Step::Kind kind);
   bool await(int peer);
   bool receive(const Step& step);
+  bool fetch(const Step& step);
   bool reduce(const Step& step, int first, int end);
   bool trade(const Step& step);
   const Message* next_message(int peer, size_t bytes);

@@ -158,7 +158,8 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
     InFlight& arriving = incoming[index];
     if (arriving.has_payload) continue;
     if (arriving.requests) break;
-    auto& [header, payload, is_traded] = arriving.message;
+    Header& header = arriving.message.header;
+    Piece& payload = arriving.message.payload;
     std::memcpy(&header, arriving.envelope.get(), sizeof header);
     if (arriving.envelope_bytes == kHeaderRoom + header.bytes) {
       payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};

@@ -14,7 +14,7 @@ namespace pytorch_mpi {
 
 // Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
 // notices, greetings, shared memory, or which steps an algorithm takes.
-constexpr uint32_t kWireProtocol = 3;
+constexpr uint32_t kWireProtocol = 4;
 
 struct Header {
   uint32_t call;   // The number of the collective, or of the transfer, that it belongs to.
@@ -41,6 +41,8 @@ struct Message {
   Piece payload;
   // Its memory now belongs to the receiver, who may refill it and offer it back once released.
   bool is_traded = false;
+  // Its payload is still in the sender's memory, and only fetch() can read it.
+  bool is_lent = false;
 };
 
 // Supplies the memory for payloads, once their headers have said how long they are.
@@ -53,8 +55,9 @@ class Landing {
   ~Landing() = default;
 };
 
-// Messages between each two ranks, in order. A transport never keeps an address that it has only
-// borrowed, which is what lets a failed call give its tensors back at once.
+// Messages between each two ranks, in order. A transport keeps no address that it has only
+// borrowed, unless it can give it up in take_back(). So a failed call can return its tensors at
+// once.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -66,11 +69,17 @@ class Transport {
   virtual void offer(int peer, const Header& header, const Piece& payload) {
     send(peer, header, payload);
   }
+  // Lets `peer` read these bytes where they are, until is_flushed(). Returns false if it cannot.
+  virtual bool lend(int /*peer*/, const Header&, Span) { return false; }
+  // Ends all loans for good. To their receivers, those messages never came.
+  virtual void take_back() {}
   // Whether all that was sent to `peer` gets there without more calls of progress().
   virtual bool is_flushed(int peer) const = 0;
 
   // The oldest message of `peer`, or null unless all of it is here. It lasts until release().
   virtual const Message* peek(int peer) = 0;
+  // Copies that message's lent payload. Returns false if it was taken back.
+  virtual bool fetch(int /*peer*/, Span /*to*/) { return false; }
   virtual void release(int peer) = 0;
 
   // Moves what is in flight, and returns whether anything happened.
