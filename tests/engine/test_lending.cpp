@@ -45,7 +45,7 @@ TEST_SUITE("lending, unless the system forbids reading a process's memory" *
     sender.take_back();
     CHECK(!receiver.fetch(0, to));
     CHECK(received == decltype(received){});
-    CHECK(!receiver.peek(0));
+    CHECK(receiver.peek(0)->was_taken_back);
   }
 
   TEST_CASE_FIXTURE(Lenders, "memory that the kernel cannot read is not lent") {

@@ -1,5 +1,7 @@
 #include "executor/executor.hpp"
 
+#include <system_error>
+
 #include "executor/refill.hpp"
 
 namespace pytorch_mpi {
@@ -150,7 +152,7 @@ bool Executor::await(int peer) {
 bool Executor::receive(const Step& step) {
   const Message* message = next_message(step.peer, step.output.size);
   if (!message) return false;
-  if (message->is_lent) return fetch(step);
+  if (message->is_lent) return !message->was_taken_back && fetch(step);
   buffers_.copy_in(step.output, message->payload, residence_);
   current_ = message->payload.buffer ? message->payload : Piece{step.output};
   loaded_ = step.output;
@@ -163,7 +165,13 @@ bool Executor::fetch(const Step& step) {
                  ? buffers_.take(step.output.size, {call_->device, false, residence_.timeout})
                  : Piece{step.output};
   loaded_ = step.output;
-  if (!transport_.fetch(step.peer, current_.bytes)) return false;
+  try {
+    if (!transport_.fetch(step.peer, current_.bytes)) return false;
+  } catch (const std::system_error& error) {
+    throw CommunicationError("the memory of " + name_ranks({members_.world_rank(step.peer)}) +
+                             " can no longer be read (" + error.what() +
+                             "). If that rank is still running, set PYTORCH_MPI_SHARED_MEMORY=0.");
+  }
   if (call_->device) buffers_.copy_in(step.output, current_, residence_);
   transport_.release(step.peer);
   return true;
@@ -222,7 +230,9 @@ bool Executor::trade(const Step& step) {
 std::vector<int> Executor::late_peers() {
   std::vector<int> late;
   const auto expect_from = [&](int peer) {
-    if (peer != members_.rank() && !transport_.peek(peer)) late.push_back(peer);
+    if (peer == members_.rank()) return;
+    const Message* message = transport_.peek(peer);
+    if (!message || message->was_taken_back) late.push_back(peer);
   };
   if (next_step_ == steps_.size()) {
     for (int peer = 0; peer < members_.size(); ++peer) {

@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdint>
 #include <random>
 
@@ -11,9 +12,10 @@
 
 namespace pytorch_mpi {
 
-// Returns whether all of `to` was filled.
+// Returns whether all of `to` was filled, and if not, sets errno.
 inline bool read_from(pid_t process, const std::byte* address, Span to) {
   const iovec local{to.data, to.size}, remote{const_cast<std::byte*>(address), to.size};
+  errno = EFAULT;  // For a read that ends early.
   return process_vm_readv(process, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(to.size);
 }
 

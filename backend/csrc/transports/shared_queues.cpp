@@ -1,10 +1,10 @@
 #include "transports/shared_queues.hpp"
 
 #include <atomic>
+#include <system_error>
 #include <utility>
 
 #include "algorithms/algorithms.hpp"
-#include "base/errors.hpp"
 #include "base/waiting.hpp"
 #include "transports/other_process.hpp"
 
@@ -18,7 +18,7 @@ constexpr uint32_t kTradedBuffers = 4;
 // The places of a payload, other than the number of a traded buffer.
 constexpr uint32_t kInSlot = ~0u;
 constexpr uint32_t kLent = ~1u;
-// A read takes microseconds. A peer that was stopped in one discards what it gets.
+// A read takes microseconds. The call of a peer that was stopped in one fails.
 constexpr Duration kLongestRead{100};
 // Arm's largest cache line, and the pair of lines that x86 fetches together.
 constexpr size_t kLine = 128;
@@ -109,11 +109,10 @@ bool SharedQueues::lend(int peer, const Header& header, Span bytes) {
 }
 
 void SharedQueues::take_back() {
+  for (const Ends& ends : ends_) ends.outgoing->loans_have_ended = true;
+  Backoff backoff;
   for (const Ends& ends : ends_) {
-    ends.outgoing->loans_have_ended = true;
-    for (Backoff backoff; ends.outgoing->is_being_read && backoff.waited() < kLongestRead;) {
-      backoff.pause();
-    }
+    while (ends.outgoing->is_being_read && backoff.waited() < kLongestRead) backoff.pause();
   }
 }
 
@@ -140,7 +139,7 @@ const Message* SharedQueues::peek(int peer) {
   Message& message = ends.oldest;
   message.header = slot.header;
   message.is_lent = slot.place == kLent;
-  if (message.is_lent && ends.incoming->loans_have_ended) return nullptr;
+  message.was_taken_back = message.is_lent && ends.incoming->loans_have_ended;
   message.is_traded = slot.place < kTradedBuffers;
   std::byte* data = message.is_traded ? traded_memory_ + slot.place * kSlotBytes
                                       : slot.data(message.header.bytes);
@@ -157,8 +156,7 @@ bool SharedQueues::fetch(int peer, Span to) {
   queue.is_being_read = false;
   if (queue.loans_have_ended) return false;
   if (has_read) return true;
-  throw CommunicationError("the memory of process " + std::to_string(queue.sender.process) +
-                           ", another rank, can no longer be read. See whether it was killed.");
+  throw std::system_error(errno, std::generic_category());
 }
 
 void SharedQueues::release(int peer) {

@@ -43,6 +43,7 @@ struct Message {
   bool is_traded = false;
   // Its payload is still in the sender's memory, and only fetch() can read it.
   bool is_lent = false;
+  bool was_taken_back = false;
 };
 
 // Supplies the memory for payloads, once their headers have said how long they are.
@@ -71,14 +72,15 @@ class Transport {
   }
   // Lets `peer` read these bytes where they are, until is_flushed(). Returns false if it cannot.
   virtual bool lend(int /*peer*/, const Header&, Span) { return false; }
-  // Ends all loans for good. To their receivers, those messages never came.
+  // Ends all loans for good. Their receivers still get the headers.
   virtual void take_back() {}
   // Whether all that was sent to `peer` gets there without more calls of progress().
   virtual bool is_flushed(int peer) const = 0;
 
   // The oldest message of `peer`, or null unless all of it is here. It lasts until release().
   virtual const Message* peek(int peer) = 0;
-  // Copies that message's lent payload. Returns false if it was taken back.
+  // Copies that message's lent payload. Returns false if it was taken back, and throws
+  // std::system_error if it cannot be read.
   virtual bool fetch(int /*peer*/, Span /*to*/) { return false; }
   virtual void release(int peer) = 0;
 
