@@ -8,7 +8,8 @@ include(../../backend/cmake/Engine.cmake)
 file(GLOB tests CONFIGURE_DEPENDS *.cpp)
 enable_testing()
 
-foreach(sanitizer address thread)
+# The slower one comes first, so that it does not end alone.
+foreach(sanitizer thread address)
   add_executable(${sanitizer} ${tests} ${ENGINE_SOURCES})
   # One file for each program spares reading the same headers twenty times.
   set_target_properties(${sanitizer} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
