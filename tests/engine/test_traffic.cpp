@@ -6,13 +6,13 @@
 namespace pytorch_mpi::tests {
 namespace {
 
-bool sends(const algorithms::Step& step) {
-  return step.kind == step.kSend || step.kind == step.kLend;
-}
-
 using algorithms::Step;
 
 constexpr double kGigabit = 118e6;
+
+bool sends(const Step& step) {
+  return step.kind == Step::kSend || step.kind == Step::kLend;
+}
 
 struct Traffic {
   std::vector<size_t> sent, received;  // By each machine's leader.

@@ -81,9 +81,9 @@ inline size_t bytes_of_share(const Call& call, int ranks) {
   return divide_up(call.input.size / element_bytes, ranks) * element_bytes;
 }
 
-inline void send(Steps& steps, Span piece, int peer) {
+inline void send(Steps& steps, Span piece, int peer, Step::Kind how = Step::kSend) {
   steps.push_back({Step::kLoad, 0, piece});
-  steps.push_back({Step::kSend, peer});
+  steps.push_back({how, peer});
 }
 
 inline void receive(Steps& steps, Span piece, int peer) {

@@ -27,8 +27,8 @@ bool exchange(const Call& call, Position here, size_t round, Steps& steps) {
     const int peer = here.after(distance);
     const size_t pieces = here.pieces_in(call.inputs[peer].size);
     if (!receives(call.signature, peer) || round >= pieces) continue;
-    steps.push_back({Step::kLoad, 0, call.inputs[peer].piece(round, here.piece_bytes)});
-    steps.push_back({waits_for_all ? Step::kLend : Step::kSend, peer});
+    send(steps, call.inputs[peer].piece(round, here.piece_bytes), peer,
+         waits_for_all ? Step::kLend : Step::kSend);
     has_more = true;
   }
   // Whole, because a long memcpy spares the cache, and only once the peers have work.

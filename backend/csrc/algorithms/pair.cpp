@@ -15,19 +15,13 @@ bool trade_in_pair(const Call& call, Position here, size_t round, Steps& steps) 
   const size_t pieces = here.pieces_in(input.size);
 
   for (size_t index = 0; round == 0 && index < std::min(pieces, kOffered); ++index) {
-    steps.push_back({Step::kLoad, 0, piece(input, index)});
-    steps.push_back({Step::kOffer, peer});
+    send(steps, piece(input, index), peer, Step::kOffer);
   }
   steps.push_back({Step::kTrade, peer, piece(input, round), piece(output, round),
                    piece(input, round + kOffered)});
-  const bool has_more = round + 1 < pieces;
-  if (moves_only) {
-    // The rank's own part may be longer than what it trades.
-    const size_t offset = round * here.piece_bytes, bytes = has_more ? here.piece_bytes : SIZE_MAX;
-    steps.push_back({Step::kCopy, 0, call.inputs[here.rank].slice(offset, bytes),
-                     call.outputs[here.rank].slice(offset, bytes)});
-  }
-  return has_more;
+  if (moves_only && round == 0)
+    steps.push_back({Step::kCopy, 0, call.inputs[here.rank], call.outputs[here.rank]});
+  return round + 1 < pieces;
 }
 
 }  // namespace pytorch_mpi::algorithms

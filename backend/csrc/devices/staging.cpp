@@ -55,8 +55,7 @@ Span Staging::read(const at::Tensor& tensor) {
 }
 
 Span Staging::writable(const at::Tensor& tensor, bool with_values) {
-  if (is_plain(tensor))
-    return {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
+  if (is_plain(tensor)) return writable_span_of(tensor);
   outputs_and_stand_ins_.emplace_back(tensor, stand_in_for(tensor, with_values));
   return span_of(outputs_and_stand_ins_.back().second);
 }

@@ -16,6 +16,10 @@ inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
+inline Span writable_span_of(const at::Tensor& plain) {
+  return {static_cast<std::byte*>(plain.mutable_data_ptr()), plain.nbytes()};
+}
+
 // A span holds a tensor's elements in logical order, so layouts may differ between ranks. It is the
 // tensor's own memory where possible, and otherwise a copy on the same device.
 class Staging {

@@ -88,7 +88,7 @@ Call reduction(const Context& context, CallKind kind, const at::Tensor& tensor, 
 
 Call all_reduce_in_place(const Collective& call, const Context& context) {
   const at::Tensor& tensor = call.outputs[0];
-  const Span data{static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
+  const Span data = writable_span_of(tensor);
   return reduction(context, CallKind::kAllReduce, tensor, call.op, data, data);
 }
 
