@@ -48,7 +48,7 @@ set_source_files_properties(csrc/kernels/kernels.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-ffp-contract=off;-fno-trapping-math")
 target_compile_options(_C PRIVATE -Wall -Wextra)
 target_include_directories(_C PRIVATE csrc)
-target_link_libraries(_C PRIVATE pytorch MPI::MPI_CXX Threads::Threads)
+target_link_libraries(_C PRIVATE pytorch MPI::MPI_CXX Threads::Threads zstd)
 
 # PyTorch's libraries are loaded before ours, but an MPI outside the system's folders is not.
 set_target_properties(_C PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

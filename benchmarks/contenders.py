@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,11 @@ def new_groups() -> dict[str, dist.ProcessGroup]:
             dist.Backend.register_backend("builtin", lambda *_: builtin.create([]), devices=["cpu"])
         groups[BUILTIN] = dist.new_group(backend="builtin")
     return groups
+
+
+def group_with(compression: str) -> dist.ProcessGroup:
+    with mock.patch.dict(os.environ, PYTORCH_MPI_COMPRESSION=compression):
+        return dist.new_group()
 
 
 def drain(groups: dict[str, dist.ProcessGroup]) -> None:

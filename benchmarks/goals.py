@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 import names
-from names import BUILTIN, GLOO, OURS, PEERS, Json
+from names import BUILTIN, GLOO, OURS, PEERS, UNCOMPRESSED, Json
 
 from pytorch_mpi.bench.table import format_size
 
@@ -24,6 +24,7 @@ _NEVER_UNDER = 0.95
 _LARGE = 16 * _MIB
 _AT_THE_WIRE = {"all_reduce": 0.97, "all_gather": 0.97, "reduce_scatter": 0.97}
 _ON_TWO_LEVELS = {"all_reduce": 1.5, "all_gather": 1.5}
+_IN_RANK_ORDER = {"all_reduce": 0.85, "all_gather": 0.85}
 
 
 class Goal(NamedTuple):
@@ -51,9 +52,11 @@ def judge(results: Json) -> list[Goal]:
         names.FOUR_RANKS: _four_ranks,
         names.TCP: _tcp,
         names.SHAPED: _shaped,
+        names.THREE_HOSTS: partial(_on_switch, "Three hosts", _AT_THE_WIRE),
         names.FOUR_HOSTS: partial(_on_switch, "Four hosts", _AT_THE_WIRE),
         names.EIGHT_HOSTS: partial(_on_switch, "Eight hosts", _AT_THE_WIRE),
         names.TWO_HOSTS_OF_FOUR: partial(_on_switch, "Two hosts of four", _ON_TWO_LEVELS),
+        names.FOUR_HOSTS_OF_TWO: partial(_on_switch, "Four hosts of two", _IN_RANK_ORDER),
     }
     return [
         goal
@@ -96,7 +99,7 @@ def _tcp(setting: Json, label: str = "TCP") -> Iterator[Goal]:
 def _shaped(setting: Json) -> Iterator[Goal]:
     yield from _tcp(setting, "1 Gbit/s")
     link = setting.get("link_bytes_per_second")
-    for row in _rows(setting, "all_reduce"):
+    for row in _uncompressed_rows(setting, "all_reduce"):
         if row["bytes"] >= _LARGE:
             # Between two ranks, the whole tensor's bytes cross the link once in each direction.
             share = link and row["bytes"] / median(row["seconds"][OURS]) / link
@@ -106,11 +109,20 @@ def _shaped(setting: Json) -> Iterator[Goal]:
 
 def _on_switch(label: str, limits: dict[str, float], setting: Json) -> Iterator[Goal]:
     for operation, limit in limits.items():
-        yield from _worst_lead(f"{label}, {operation}", _rows(setting, operation), (GLOO,), limit)
+        rows = _uncompressed_rows(setting, operation)
+        yield from _worst_lead(f"{label}, uncompressed {operation}", rows, (GLOO,), limit)
 
 
 def _rows(setting: Json, operation: str) -> list[Json]:
     return [row for row in setting["collectives"] if row["operation"] == operation]
+
+
+def _uncompressed_rows(setting: Json, operation: str) -> list[Json]:
+    """Return rows that judge the schedule alone, which a codec's gain could hide."""
+    return [
+        row | {"seconds": row["seconds"] | {OURS: row["seconds"][UNCOMPRESSED]}}
+        for row in _rows(setting, operation)
+    ]
 
 
 def _worst_lead(

@@ -7,7 +7,7 @@ shift
 checkout=$(realpath "$(dirname "$0")/..")
 
 packages=(
-  python3-torch libtorch-dev pybind11-dev libopenmpi-dev python3-dev python3-pip
+  python3-torch libtorch-dev pybind11-dev libopenmpi-dev libzstd-dev python3-dev python3-pip
   python3-scikit-build-core g++ cmake ninja-build iproute2 iperf3 hostname
 )
 
@@ -27,7 +27,7 @@ inside() {
   ' sh "$root" "$checkout" "$@"
 }
 
-if [[ ! -e $root/.complete ]]; then
+if [[ $(cat "$root/.complete" 2>/dev/null) != "${packages[*]}" ]]; then
   echo "Installing Debian 13 and its PyTorch into $root; the log is $root.log" >&2
   mkdir -p "$root"
   {
@@ -41,7 +41,7 @@ if [[ ! -e $root/.complete ]]; then
       apt-get install --yes --no-install-recommends "${packages[@]}"
     inside apt-get clean
   } >"$root.log" 2>&1
-  touch "$root/.complete"
+  echo "${packages[*]}" >"$root/.complete"
 fi
 
 inside pip install --quiet --no-build-isolation --no-deps --break-system-packages \

@@ -14,23 +14,10 @@ from typing import NamedTuple
 
 import names
 import options
+from hosts import Cluster, output_of
 from names import Json
 
 HERE = Path(__file__).resolve().parent
-SWITCH = HERE.parent / "tests" / "backend" / "switch.sh"
-ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
-ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
-
-_ENVIRONMENT = {
-    "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path(), "/usr/sbin"]),
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",  # The test hosts have no DNS, which PyTorch warns about.
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
 # The scan for entry points happens with or without us, so only loading ours is timed.
 _TIME_IMPORT = """
 import importlib.metadata, time, torch
@@ -42,48 +29,30 @@ print(time.perf_counter() - started)
 
 
 class Setting(NamedTuple):
-    hosts: int
-    ranks_on_each: int
+    cluster: Cluster
     operations: tuple[str, ...] = ("all_reduce",)
     sizes: tuple[int, ...] = names.SOME_SIZES
-    rate: str = ""  # Of each link, as tc writes it.
     only_gloo: bool = False  # Where MPI's own collectives take seconds.
 
 
 def _on_switch(hosts: int, ranks_on_each: int, rate: str) -> Setting:
-    return Setting(hosts, ranks_on_each, names.OPERATIONS, (8 << 20,), rate, only_gloo=True)
+    return Setting(
+        Cluster(hosts, ranks_on_each, rate), names.OPERATIONS, (8 << 20,), only_gloo=True
+    )
 
 
 # More hosts get slower links, so that two cores are not the limit.
 SETTINGS = {
-    names.ONE_MACHINE: Setting(1, 2, names.OPERATIONS, names.ALL_SIZES),
-    names.FOUR_RANKS: Setting(1, 4),
-    names.TCP: Setting(2, 1),
-    names.SHAPED: Setting(2, 1, rate="1gbit"),
+    names.ONE_MACHINE: Setting(Cluster(1, 2), names.OPERATIONS, names.ALL_SIZES),
+    names.FOUR_RANKS: Setting(Cluster(1, 4)),
+    names.TCP: Setting(Cluster(2)),
+    names.SHAPED: Setting(Cluster(2, rate="1gbit")),
+    names.THREE_HOSTS: _on_switch(3, 1, "400mbit"),
     names.FOUR_HOSTS: _on_switch(4, 1, "400mbit"),
     names.EIGHT_HOSTS: _on_switch(8, 1, "200mbit"),
     names.TWO_HOSTS_OF_FOUR: _on_switch(2, 4, "400mbit"),
+    names.FOUR_HOSTS_OF_TWO: _on_switch(4, 2, "400mbit"),
 }
-
-
-def output_of(*command: object, **variables: str) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(
-        words, env=os.environ | variables, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-
-
-def unavailable_reason(setting: Setting) -> str | None:
-    """Say why this machine cannot provide the setting, if it cannot."""
-    if setting.hosts == 1:
-        return None
-    probe = "ip link add type bridge && ip link add name lan type veth"
-    if setting.rate:
-        probe += " && tc qdisc add dev lan root tbf rate 1gbit burst 70kb limit 1mb"
-    outcome = subprocess.run([*ISOLATED, "sh", "-c", probe], capture_output=True, text=True)
-    if outcome.returncode:
-        return f"it needs iproute2, user namespaces and the kernel's help: {outcome.stderr.strip()}"
-    return None
 
 
 def link_speed(on_hosts: list[object]) -> float:
@@ -100,37 +69,25 @@ def link_speed(on_hosts: list[object]) -> float:
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     setting = SETTINGS[name]
-    if reason := unavailable_reason(setting):
+    cluster = setting.cluster._replace(queue=args.queue)
+    if reason := cluster.unavailable_reason():
         return {"skipped": reason}
     plan = {
         "operations": args.operations or setting.operations,
         "sizes": [size for sizes in args.sizes for size in sizes] or setting.sizes,
         "dtype": args.dtype,
-        "samples": max(2, args.samples // 3) if setting.rate else args.samples,
+        "samples": max(2, args.samples // 3) if cluster.rate else args.samples,
         "extras": name == names.ONE_MACHINE and not args.sizes,
         "c_library": str(folder / "from_c.so"),
         "only_gloo": setting.only_gloo,
-        "ranks_on_each": setting.ranks_on_each,
+        "ranks_on_each": cluster.ranks_on_each,
+        "is_shaped": bool(cluster.rate),
     }
-    on_hosts: list[object] = []
-    ranks = setting.hosts * setting.ranks_on_each
-    mpirun = ["mpirun", "--bind-to", "none", "-n", str(ranks)]
-    if setting.hosts > 1:
-        on_hosts = [*ISOLATED, "env", f"RATE={setting.rate}", SWITCH, folder, setting.hosts]
-        # By slot, Open MPI 5.0.7 gives the first host more than its count.
-        slots = (f"10.77.0.{host + 1}:{setting.ranks_on_each}" for host in range(setting.hosts))
-        mapping = f"ppr:{setting.ranks_on_each}:node:oversubscribe"
-        mpirun += ["--host", ",".join(slots), "--map-by", mapping]
-        if ranks > len(os.sched_getaffinity(0)):  # MPI cannot know that the hosts share cores.
-            mpirun += ["--mca", "mpi_yield_when_idle", "1"]
-    else:
-        mpirun.append("--oversubscribe")
-    program = [sys.executable, HERE / "ranks.py", json.dumps(plan), folder / "results"]
-    sys.stderr.write(output_of(*on_hosts, *mpirun, *program))
+    cluster.run(folder, HERE / "ranks.py", json.dumps(plan), folder / "results")
 
     results: Json = json.loads((folder / "results").read_text())
     if name == names.SHAPED and shutil.which("iperf3"):
-        results["link_bytes_per_second"] = link_speed(on_hosts)
+        results["link_bytes_per_second"] = link_speed(cluster.on_first_host(folder))
     if plan["extras"]:
         command = [sys.executable, "-c", _TIME_IMPORT]
         results["import_seconds"] = [
@@ -150,7 +107,6 @@ def describe_machine() -> Json:
 
 def main() -> None:
     args = options.parser_for(__doc__).parse_args()
-    os.environ.update(_ENVIRONMENT)
     settings = {}
     try:
         with tempfile.TemporaryDirectory() as folder:

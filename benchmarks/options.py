@@ -22,6 +22,9 @@ def parser_for(
     parser.add_argument(
         "--samples", type=parse_samples, default=15, help="for each figure (default: %(default)s)"
     )
+    parser.add_argument(
+        "--queue", choices=("128kb", "4mb"), default="128kb", help="of a switch's port"
+    )
     for option, choices in (("--settings", tuple(SETTINGS)), ("--operations", OPERATIONS)):
         parser.add_argument(
             option,

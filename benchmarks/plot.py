@@ -1,4 +1,4 @@
-"""Draws time against size, for each operation in each setting."""
+"""Draws the benchmarks' plots."""
 
 from pathlib import Path
 
@@ -9,10 +9,11 @@ from names import Json
 from pytorch_mpi.bench.table import format_size, quartiles
 
 _COLUMNS = 4
-_STYLES = dict(zip(names.CONTENDERS, ("C0o-", "C1s-", "C2^-", "C7.--"), strict=True))
+_STYLES = dict(zip(names.CONTENDERS, ("C0o-", "C1s-", "C2^-", "C7.--", "C0.:"), strict=True))
 
 
 def draw(results: Json, path: Path) -> None:
+    """Draw time against size, for each operation in each setting."""
     panels: dict[str, list[Json]] = {}
     for name, setting in results["settings"].items():
         for row in setting.get("collectives", []):
@@ -39,5 +40,15 @@ def draw(results: Json, path: Path) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.supylabel("Microseconds for one call: median and quartiles", fontsize=10)
-    figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=4)
+    figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=5)
+    figure.savefig(path, dpi=90)
+
+
+def draw_losses(losses: Json, path: Path) -> None:
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="Step", ylabel="Loss on held-out text")
+    for (setting, by_step), style in zip(losses.items(), ("C0o-", "C1x--"), strict=True):
+        axes.plot([*map(int, by_step)], [*by_step.values()], style, label=setting)
+    axes.legend(title="PYTORCH_MPI_COMPRESSION")
+    axes.grid(alpha=0.3)
     figure.savefig(path, dpi=90)

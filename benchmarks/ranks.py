@@ -12,7 +12,7 @@ import contenders
 import torch
 import torch.distributed as dist
 import training
-from names import GLOO, IDLE, OURS, Json
+from names import BUILTIN, IDLE, OURS, UNCOMPRESSED, Json
 
 from pytorch_mpi.bench import timing
 from pytorch_mpi.bench.cases import Case
@@ -23,11 +23,11 @@ Groups = dict[str, dist.ProcessGroup]
 
 def time_collective(case: Case, groups: Groups, plan: Json) -> Json:
     if plan["only_gloo"]:
-        loops = contenders.loops_for(case, {name: groups[name] for name in (OURS, GLOO)})
+        loops = contenders.loops_for(case, {n: each for n, each in groups.items() if n != BUILTIN})
     else:
         loops = contenders.loops_for(case, groups, Path(plan["c_library"]))
     contenders.require_right(case, loops)
-    seconds = timing.time_interleaved(loops, plan["samples"], SECONDS_PER_SAMPLE)
+    seconds = timing.time_interleaved(loops, plan["samples"], SECONDS_PER_SAMPLE, case.refill())
     contenders.require_right(case, loops)
     return {"operation": case.operation, "bytes": case.bytes, "seconds": seconds}
 
@@ -85,6 +85,8 @@ def main() -> None:
     dist.init_process_group("mpi")
     require_placement(plan["ranks_on_each"])
     groups = contenders.new_groups()
+    if plan["is_shaped"]:
+        groups[UNCOMPRESSED] = contenders.group_with("off")
     results: Json = {
         "torch": str(torch.__version__),
         "ranks": dist.get_world_size(),

@@ -47,8 +47,9 @@ std::vector<std::string> gather_from_world(const std::string& text, Duration tim
 }
 
 c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Duration timeout,
-                                            size_t chunk_bytes, bool direct_device_path, bool log) {
-  const Settings settings{chunk_bytes, direct_device_path, log};
+                                            size_t chunk_bytes, bool direct_device_path, bool log,
+                                            Compression compression) {
+  const Settings settings{chunk_bytes, direct_device_path, log, compression};
   const auto connection = while_making_a_group([&] {
     return std::make_shared<Connection>(ranks.empty() ? all_ranks() : ranks, settings, timeout);
   });
@@ -73,8 +74,11 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Turn>(module, "Turn", py::module_local());
   module.def("take_turn", take_turn);
   module.def("swap_turn", [](Turn turn) { return std::exchange(turn_of_running_callback, turn); });
+  py::enum_<Compression> compression(module, "Compression", py::module_local());
+  for (size_t value = 0; value < std::size(kCompressionNames); ++value)
+    compression.value(kCompressionNames[value], static_cast<Compression>(value));
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),
-             arg("chunk_bytes"), arg("direct_device_path"), arg("log"));
+             arg("chunk_bytes"), arg("direct_device_path"), arg("log"), arg("compression"));
 
   module.def("start", runtime::start, WithoutGil());
   module.def("rank", runtime::rank);

@@ -3,12 +3,15 @@
 
 #include <cstddef>
 
+#include "base/compression.hpp"
+
 namespace pytorch_mpi {
 
 struct Settings {
   size_t chunk_bytes;
   bool direct_device_path;
   bool log;
+  Compression compression;
 };
 
 }  // namespace pytorch_mpi

@@ -25,10 +25,16 @@ def wants_builtin_backend() -> bool:
     return os.environ.get("PYTORCH_MPI_BACKEND") == "builtin"
 
 
+def compression() -> str:
+    """Return the setting for a group that is made now. The extension compares the members'."""
+    return _choice("PYTORCH_MPI_COMPRESSION", ("auto", "off", "lossless", "bfloat16", "int8"))
+
+
 def read() -> Settings:
     """Return this process's settings, or raise ValueError for the first bad one."""
     _choice("PYTORCH_MPI_BACKEND", ("pytorch-mpi", "builtin"))
     _choice("PYTORCH_MPI_SHARED_MEMORY", ("1", "0"))  # The extension reads it for each group.
+    compression()
     return Settings(
         chunk_bytes=_chunk_bytes(),
         device_path=_choice("PYTORCH_MPI_DEVICE_PATH", ("staged", "direct")),

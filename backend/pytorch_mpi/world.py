@@ -49,6 +49,7 @@ class World:
             chunk_bytes=self._settings.chunk_bytes,
             direct_device_path=self._settings.device_path == "direct",
             log=self._settings.log,
+            compression=getattr(self._native.Compression, settings.compression()),
         )
 
 

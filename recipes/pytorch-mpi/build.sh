@@ -9,6 +9,7 @@ export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_BUILD_PARALLEL_LEVEL=$CPU_COUNT
 export CMAKE_GENERATOR=Ninja
 # Our mpicc calls the system's compiler unless it is told otherwise.
 export OMPI_CC=$CC OMPI_CXX=$CXX
+export ZSTD_ROOT=$PREFIX
 
 # A fixed build folder lets ccache hit.
 "$PYTHON" -m pip install --verbose --no-build-isolation --no-deps \

@@ -24,6 +24,7 @@ requirements:
     - python
     - pytorch ==${{ pytorch_version }} ${{ pytorch_build }}
     - scikit-build-core >=0.10
+    - zstd
     # It must be the one that PyTorch was built with, which conda-forge pins only from 2.9 on.
     - if: torch_provider == "conda-forge" and match(pytorch_version, "<2.9")
       then: pybind11 ==2.13.6

@@ -68,6 +68,18 @@ def test_the_check_tells_right_results_from_wrong_ones(operation):
         assert case.is_right(misplaced) == has_no_result
 
 
+@pytest.mark.ranks(3)
+def test_timed_values_stay_varied_and_finite_through_a_sample():
+    for dtype in options.DTYPES:
+        case = Case("all_reduce", dtype, 64 << 10)
+        refill, call = case.refill(), case.call_on(dist.group.WORLD)
+        refill.restore()
+        for _ in range(max(1, int(refill.most_calls))):
+            call()
+        assert case.input.isfinite().all()
+        assert len(case.input.unique()) > 200
+
+
 @pytest.mark.extended
 def test_a_stored_line_gives_the_released_json_with_bandwidths_as_in_nccl_tests():
     arguments = ["--operations=all", "--sizes=1000", "--samples=2", "--json"]

@@ -44,9 +44,10 @@ def test_a_goal_without_its_peer_is_not_called_met(goals):
 
 
 def test_a_shaped_link_is_judged_by_its_share_of_the_rate(goals):
-    rows = [row(16 * MIB, 2, 2, 3)]
+    rows = [row(16 * MIB, 1, 2, 3)]
+    rows[0]["seconds"]["Without compression"] = [2, 2]
     judged = verdicts(goals, "tcp-1gbit", collectives=rows, link_bytes_per_second=10 * MIB)
-    assert judged == [(1, "holds"), (0.8, "MISSED")]
+    assert judged == [(2, "holds"), (0.8, "MISSED")]
 
 
 @pytest.mark.slow

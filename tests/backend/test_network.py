@@ -12,6 +12,8 @@ import pytest
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
 ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
 
+PLAIN = {"PYTORCH_MPI_COMPRESSION": "off"}
+
 pytestmark = pytest.mark.slow
 
 
@@ -60,7 +62,9 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, lar
         del gloo
         say(dist.get_rank(), socket.gethostname(), tensor.item())
     """
-    outcome = run_on_hosts(tmp_path, source, hosts, RATE="1gbit", PYTORCH_MPI_LOG=1)
+    outcome = run_on_hosts(
+        tmp_path, source, hosts, RATE="1gbit", PYTORCH_MPI_LOG=1, PYTORCH_MPI_COMPRESSION="lossless"
+    )
     size = len(hosts)
     assert outcome.lines == [f"{rank} host{host} {size:.1f}" for rank, host in enumerate(hosts)]
     assert set(re.findall(r"rank 1: (\w+) of \d ranks: ([\w ]+),", outcome.stderr)) >= {
@@ -69,6 +73,7 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, lar
         ("reduce_scatter", "pairwise reduction"),
         ("all_to_all", "pairwise exchange"),
         ("broadcast", "chain"),
+        ("gather", "one sender at a time"),
     }
 
 
@@ -93,7 +98,7 @@ def test_a_link_carries_no_more_than_the_formulas_say(tmp_path, hosts, all_reduc
         random_cases.all_gather_single(whole, part)
         say((between - before) / whole.nbytes, (sent() - between) / whole.nbytes)
     """
-    outcome = run_on_hosts(tmp_path, source, hosts, RATE="200mbit", PYTORCH_MPI_LOG=1)
+    outcome = run_on_hosts(tmp_path, source, hosts, RATE="200mbit", PYTORCH_MPI_LOG=1, **PLAIN)
     assert len(outcome.lines) == 4
     for line in outcome.lines:
         assert [*map(float, line.split())] == pytest.approx([all_reduce, all_gather], rel=0.05)
@@ -113,7 +118,9 @@ def test_a_fast_sender_does_not_fill_the_memory_of_a_rank_that_waits_for_the_lin
         dist.all_gather(parts, own)
         say(peak() - before < 16 << 20, *map(float, parts[1].aminmax()))
     """
-    assert run_on_hosts(tmp_path, source, "112", RATE="400mbit").lines == ["True 7.0 7.0"] * 3
+    assert (
+        run_on_hosts(tmp_path, source, "112", RATE="400mbit", **PLAIN).lines == ["True 7.0 7.0"] * 3
+    )
 
 
 def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
@@ -129,6 +136,6 @@ def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
             say(time.monotonic() - start)
     """
     rate = 200_000_000
-    outcome = run_on_hosts(tmp_path, source, "12", RATE=f"{rate}bit")
+    outcome = run_on_hosts(tmp_path, source, "12", RATE=f"{rate}bit", **PLAIN)
     one_way = 32 * (1 << 20) / rate
     assert 0.7 * one_way < statistics.median(map(float, outcome.lines)) < 1.4 * one_way

@@ -123,6 +123,7 @@ def test_launcher_of_another_mpi_is_not_a_world_of_one(tmp_path):
     ("name", "value"),
     [
         ("PYTORCH_MPI_BACKEND", "ours"),
+        ("PYTORCH_MPI_COMPRESSION", "zstd"),
         ("PYTORCH_MPI_CHUNK_BYTES", "1M"),
         ("PYTORCH_MPI_CHUNK_BYTES", "15"),
         ("PYTORCH_MPI_CHUNK_BYTES", str(2**31)),

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack, contextmanager
+from statistics import median
 
 import pytest
 from test_doctor import examine
@@ -88,7 +89,7 @@ def test_two_links_between_two_hosts_add_up(cluster, node1):
     print(f"one link {one['seconds']}, two links {both['seconds']}")
     assert [both["sent"]["c12a"], both["sent"]["c12b"]] == pytest.approx([0.5, 0.5], abs=0.06)
     assert [one["sent"]["c12a"], one["sent"]["c12b"]] == pytest.approx([1, 0], abs=0.06)
-    assert min(one["seconds"]) > 1.7 * min(both["seconds"])
+    assert median(one["seconds"]) > 1.7 * median(both["seconds"])
 
 
 def test_a_dead_cable_is_passed_over(cluster, node1):

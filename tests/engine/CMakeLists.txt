@@ -17,7 +17,7 @@ foreach(sanitizer thread address)
   target_compile_definitions(${sanitizer} PRIVATE DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN)
   target_compile_options(${sanitizer} PRIVATE -O2 -g1 -Wall -Wextra -fsanitize=${sanitizer})
   target_link_options(${sanitizer} PRIVATE -fsanitize=${sanitizer})
-  target_link_libraries(${sanitizer} PRIVATE doctest::doctest Threads::Threads)
+  target_link_libraries(${sanitizer} PRIVATE doctest::doctest Threads::Threads zstd)
   # In two parts, so that two cores share the slower sanitizer.
   add_test(NAME ${sanitizer}-algorithms COMMAND ${sanitizer} --source-file=*test_algorithms.cpp)
   add_test(NAME ${sanitizer}-rest COMMAND ${sanitizer} --source-file-exclude=*test_algorithms.cpp)

@@ -49,7 +49,10 @@ inline std::vector<Subject> subjects_for(int size) {
       {"uneven all_gather by ring", CallKind::kAllGather, all_gather_by_ring, true},
       {"all_to_all either way", CallKind::kAllToAll, exchange_either_way},
       {"all_reduce pairwise", CallKind::kAllReduce, all_reduce_pairwise},
-      {"all_reduce by chain", CallKind::kAllReduce, all_reduce_by_chain}};
+      {"all_reduce by chain", CallKind::kAllReduce, all_reduce_by_chain},
+      {"all_reduce by doubling", CallKind::kAllReduce, reduce_by_doubling},
+      {"barrier by doubling", CallKind::kBarrier, reduce_by_doubling},
+      {"gather in turns", CallKind::kGather, gather_in_turns}};
   if (size == 1) {
     for (Subject& subject : subjects) subject.algorithm = alone;
   } else if (size == 2) {
@@ -110,6 +113,8 @@ struct Case {
   int root = 0;
   size_t piece_bytes = 32;
   std::shared_ptr<const Layout> layout = std::make_shared<Layout>(in_blocks(size, 1));
+  Codec codec = Codec::kNone;
+  Word stride = 40503;  // From one value to the next. With a short one, they compress.
 
   Case on(Layout other) const {
     Case moved = *this;
@@ -132,6 +137,7 @@ class Part {
   Part(const Case& test, int rank, DeviceMemory* device = nullptr) : test_(test) {
     const CallKind kind = test.subject.kind;
     call.device = device;
+    call.word_bytes = sizeof(Word);
     call.signature = {kind, 0};
     if (kind == CallKind::kBroadcast || kind == CallKind::kGather || kind == CallKind::kScatter ||
         kind == CallKind::kReduce) {
@@ -170,7 +176,7 @@ class Part {
   };
 
   Word value(int from, int to, size_t index) const {
-    return (from * 1009 + to + 1) * 2654435761u + index * 40503;
+    return (from * 1009 + to + 1) * 2654435761u + index * test_.stride;
   }
   Words values(int from, int to, size_t thirds = 3) const {
     Words words(test_.length * thirds / 3);

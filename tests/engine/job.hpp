@@ -30,7 +30,8 @@ struct Rank {
 
   void start(const Case& test, Clock::duration timeout, bool on_device = false) {
     part.emplace(test, members.rank(), on_device ? &device : nullptr);
-    executor.start(part->call, {test.subject.algorithm, test.piece_bytes, test.layout.get()},
+    executor.start(part->call,
+                   {test.subject.algorithm, test.piece_bytes, test.layout.get(), test.codec},
                    timeout);
   }
   // Returns the error, or nothing.

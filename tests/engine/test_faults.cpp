@@ -114,7 +114,8 @@ TEST_CASE("a rank may stop at a seeded step, on 64 and 256 ranks") {
     for (const Subject& subject : subjects_for(size)) {
       if (!tried.insert(subject.algorithm).second) continue;
       const Case test{subject, size, 1, static_cast<int>(random() % size)};
-      CHECK(stop_after(random() % size, test.root, test, Path::kNetwork));
+      const int steps = subject.algorithm == algorithms::reduce_by_doubling ? 12 : size;
+      CHECK(stop_after(random() % steps, test.root, test, Path::kNetwork));
     }
   }
 }
@@ -184,6 +185,14 @@ TEST_CASE("ranks learn of a large call that differs, whichever schedule each tak
       }
     }
   }
+}
+
+TEST_CASE("ranks learn of a call that differs from one by doubling") {
+  const std::vector<Subject> all = subjects_for(17);
+  const Case barrier{all[0], 17, 0};
+  require_difference(with_odd_one_out(barrier, {all[1], 17, 1}), Path::kNetwork);
+  require_difference(with_odd_one_out({all[1], 17, 1}, barrier), Path::kNetwork);
+  require_difference(with_odd_one_out({all[7], 17, 0}, {all[7], 17, 2}), Path::kNetwork);
 }
 
 TEST_CASE("a time-out of a schedule for a switch names the missing rank alone") {

@@ -11,7 +11,7 @@ struct Lenders {
   Transport& receiver = *job.ranks[1].transport;
   std::array<std::byte, 3> sent{std::byte{1}, std::byte{2}, std::byte{3}}, received{};
   const Span from{sent.data(), sent.size()}, to{received.data(), received.size()};
-  const Header header{1, 3, {}};
+  const Header header{1, 3, false, {}};
 
   // The receiver finds out with its first piece that it can read the sender.
   void get_acquainted() {

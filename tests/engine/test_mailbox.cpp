@@ -146,6 +146,21 @@ TEST_CASE("a receive that times out at any step is not written to, and strands n
   }
 }
 
+TEST_CASE("a send's pieces travel as frames if it has a codec") {
+  Job job(2, Path::kNetwork, 1);
+  Mailbox sender(job.ranks[0].members, *job.ranks[0].transport, 4096, nullptr);
+  Mailbox receiver(job.ranks[1].members, *job.ranks[1].transport, 4096, nullptr);
+  const auto send = std::make_shared<WordsTransfer>(true, 1, 0, counting_from(1, 2500));
+  const auto receive = std::make_shared<WordsTransfer>(false, 0, 0, Words(2500));
+  send->coding = {Codec::kLossless, sizeof(Word)};
+  sender.post(send);
+  receiver.post(receive);
+  while (sender.poll() + receiver.poll()) {
+  }
+  CHECK(receive->words == send->words);
+  CHECK(job.network.link(0, 1).bytes < send->bytes / 2);
+}
+
 TEST_CASE("a long transfer does not hold up a later one") {
   PostOffice office(2, 1);
   Posted receives[2];

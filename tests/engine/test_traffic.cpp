@@ -1,5 +1,7 @@
 // What the chosen algorithms put on the network, against the formulas of the performance page.
 // The steps are only read, and not taken, so the tensors can have their real sizes.
+#include <cmath>
+
 #include "cases.hpp"
 #include "choice/choice.hpp"
 
@@ -127,6 +129,43 @@ TEST_CASE("a rank is never further ahead of what it has received than a port can
       CHECK(ahead == 0);
     }
   }
+}
+
+TEST_CASE("a small call takes one step on up to 16 ranks, and then one for each doubling") {
+  for (const int size : {3, 16, 17, 32, 33, 100, 256}) {
+    const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit};
+    const Call barrier{{CallKind::kBarrier}, {}, {}, Spans(size), Spans(size)};
+    for (const Call& call : {barrier, call_of(CallKind::kAllReduce, size, 8)}) {
+      // A step is over when the rank, having sent, has to wait.
+      int messages = 0, steps = 0;
+      bool has_sent = false;
+      for_each_step(call, topology, size / 2, [&](const Step& step, size_t) {
+        const bool waits =
+            step.kind == Step::kReceive || step.kind == Step::kReduce || step.kind == Step::kAppend;
+        messages += sends(step);
+        steps += waits && has_sent;
+        if (waits || sends(step)) has_sent = !waits;
+      });
+      const int doublings = std::ceil(std::log2(size));
+      CHECK(steps == (size <= 16 ? 1 : doublings));
+      CHECK(messages == (size <= 16 ? size - 1 : doublings));
+    }
+  }
+}
+
+TEST_CASE("the root of a large gather has asked at most two ranks that are not done") {
+  constexpr int kSize = 8;
+  Call call = call_of(CallKind::kGather, kSize, kSize << 20);
+  call.signature.root = 3;
+  const Topology topology{in_blocks(kSize, 1), false, 512 << 10, kGigabit};
+  long asked = 0, outstanding = 0, most = 0;
+  for_each_step(call, topology, 3, [&](const Step& step, long bytes) {
+    asked += sends(step);
+    outstanding += sends(step) ? 1 << 20 : step.kind == Step::kReceive ? -bytes : 0;
+    most = std::max(most, outstanding);
+  });
+  CHECK(asked == kSize - 1);
+  CHECK(most <= (1 << 20) + (48 << 10));
 }
 
 TEST_CASE("pieces grow with the link's rate, up to the setting") {

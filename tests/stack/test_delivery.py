@@ -214,7 +214,7 @@ def check_contents(wheel):
         stored = set(archive.read(entry_points).decode().replace(" ", "").splitlines())
         assert stored >= {"mpirun=pytorch_mpi_runtime:mpirun", "pytorch-mpi=pytorch_mpi.cli:main"}
     licensed = {found[1] for name in names if (found := re.search(r"/licenses/([^/]+)/", name))}
-    assert licensed >= {"openmpi", "ucx", "libevent"}
+    assert licensed >= {"openmpi", "ucx", "libevent", "zstd"}
 
 
 def test_the_wheel_runs_in_a_root_without_mpi_and_then_beside_a_vendors(root, venv, env):

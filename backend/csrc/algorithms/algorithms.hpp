@@ -6,8 +6,8 @@
 //
 // Two rules hold for every algorithm:
 // - It finishes if each rank may have only kMessagesAhead messages waiting at any one peer.
-// - A rank that receives at all gets a message from every other rank, if only an empty one. So no
-//   rank takes a result from a call that some rank made differently.
+// - A rank that takes a result has heard from every other rank, if only by an empty message, or
+//   from ranks that had. So none takes a result from a call that some rank made differently.
 #pragma once
 
 #include <optional>
@@ -33,6 +33,9 @@ struct Step {
     kOffer,    // As kSend, and where memory is shared, `peer` keeps the buffer for its kTrade.
     kLend,     // As kSend, and where it can, `peer` reads the piece in place before the call ends.
     kTrade,    // As kReduce, or kReceive if the call has no kernel. Then offers `refill`, if any.
+    kAppend,   // The next message of `peer`, which is as long as the current piece, is added to it.
+    kCombine,  // Reduces the current piece into `output`. It holds every rank's input, from this
+               // rank's on and round the ring.
   };
 
   Kind kind;
@@ -68,7 +71,9 @@ Algorithm broadcast_by_tree;
 Algorithm broadcast_by_chain;
 Algorithm reduce_in_one_step;
 Algorithm reduce_in_two_steps;
+Algorithm reduce_by_doubling;
 Algorithm trade_in_pair;
+Algorithm gather_in_turns;
 Algorithm exchange_pairwise;
 Algorithm reduce_scatter_pairwise;
 Algorithm all_gather_by_ring;

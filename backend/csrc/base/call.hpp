@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "base/compression.hpp"
 #include "base/memory.hpp"
 
 namespace pytorch_mpi {
@@ -63,6 +64,8 @@ struct Kernel {
   bool is_memory_bound = true;
   // Whether adding one source at a time to a result so far gives the same bits.
   bool can_fold = false;
+  // Set if a lossy codec may carry the sources.
+  const FloatFormat* floats = nullptr;
 };
 
 // Only this rank's own input and output may overlap, and only by being the very same span.
@@ -76,6 +79,7 @@ struct Call {
   Spans outputs{};
   Kernel kernel{};
   DeviceMemory* device = nullptr;  // Where all spans live; null for the host.
+  size_t word_bytes = 1;           // As in Coding.
 
   // The sizes that this rank and a peer must agree on.
   size_t bytes_to(int peer) const { return inputs.empty() ? input.size : inputs[peer].size; }

@@ -35,6 +35,7 @@ class Layout {
   int size() const { return static_cast<int>(machines_.size()); }
   int machines() const { return static_cast<int>(ranks_.size()); }
   int most_on_a_machine() const { return most_on_a_machine_; }
+  bool are_apart(int rank, int other) const { return machines_[rank] != machines_[other]; }
   bool is_consecutive() const { return std::is_sorted(machines_.begin(), machines_.end()); }
 
   // The ranks of the machine that is so many after that of `rank`, or before it, round the ring.

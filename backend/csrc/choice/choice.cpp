@@ -15,6 +15,15 @@ constexpr size_t kPieceOnSlowLink = 48 << 10;
 // On a faster link a piece lasts this long, which hides the latency and the cost of a message.
 constexpr double kSecondsInPiece = 400e-6;
 
+// Up to here, a message to every peer at once costs less than several latencies in a row.
+constexpr int kMostRanksAtOnce = 16;
+
+constexpr size_t kLeastCompressedBytes = 64 << 10;
+// Below this lie losses and metrics, which should stay exact, and there is little to gain.
+constexpr size_t kLeastLossyBytes = 256 << 10;
+// In bytes a second. One core of a small board keeps well ahead of a gigabit link, and not of 2.5.
+constexpr double kFastestLinkToCompress = 160e6;
+
 size_t total_bytes(const Spans& spans) {
   size_t bytes = 0;
   for (const Span span : spans) bytes += span.size;
@@ -72,18 +81,46 @@ size_t piece_within(const Topology& topology, size_t bytes = SIZE_MAX) {
   return bytes - bytes % kLargestElement;
 }
 
+Codec choose_codec(const Call& call, const Topology& topology) {
+  const size_t bytes = call.input.size + total_bytes(call.inputs);
+  if (call.kernel.floats && bytes >= kLeastLossyBytes) {
+    if (topology.compression == Compression::kInt8) return Codec::kInt8;
+    if (topology.compression == Compression::kBfloat16 && call.word_bytes > 2)
+      return Codec::kBfloat16;
+  }
+  return choose_exact_codec(std::max(bytes, total_bytes(call.outputs)), topology);
+}
+
+// In the last round of doubling, each rank's input can be held nearly twice.
+bool is_worth_doubling(const Call& call, const Topology& topology) {
+  const size_t size = topology.layout.size();
+  return size > kMostRanksAtOnce &&
+         2 * size * call.input.size <= std::min(kOneStepBytes, topology.largest_piece);
+}
+
 // The algorithm is null where a direct one does not flood a port.
-std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology) {
+std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology,
+                                                Codec codec) {
   const Layout& layout = topology.layout;
-  const size_t piece = std::max<size_t>(kPieceOnSlowLink, topology.link_rate * kSecondsInPiece);
+  // What counts is a piece's size on the wire, which only a lossy codec can promise.
+  const size_t shrinkage = codec == Codec::kInt8 ? call.word_bytes : is_lossy(codec) ? 2 : 1;
+  const size_t piece =
+      shrinkage * std::max<size_t>(kPieceOnSlowLink, topology.link_rate * kSecondsInPiece);
   const auto floods = [&](size_t bytes) { return bytes * layout.most_on_a_machine() > 2 * piece; };
   switch (call.signature.kind) {
+    case CallKind::kBarrier:
+      return {is_worth_doubling(call, topology) ? reduce_by_doubling : nullptr, SIZE_MAX};
+    case CallKind::kGather:
+      return {gather_in_turns, piece};
     case CallKind::kBroadcast:
       // Each port has one sender. Pieces are shortened only so that the chain fills soon.
       return {nullptr, 4 * piece};
     case CallKind::kAllReduce:
+      if (is_worth_doubling(call, topology)) return {reduce_by_doubling, SIZE_MAX};
       if (!floods(call.input.size)) break;
-      if (call.kernel.can_fold && layout.is_consecutive() && does_chain_send_less(layout)) {
+      // A running result would lose precision at every machine.
+      if (call.kernel.can_fold && !is_lossy(codec) && layout.is_consecutive() &&
+          does_chain_send_less(layout)) {
         return {all_reduce_by_chain, piece};
       }
       return {all_reduce_pairwise, piece};
@@ -104,10 +141,19 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
 
 }  // namespace
 
+Codec choose_exact_codec(size_t bytes, const Topology& topology) {
+  if (topology.compression == Compression::kOff || bytes < kLeastCompressedBytes)
+    return Codec::kNone;
+  const bool pays = topology.link_rate <= kFastestLinkToCompress;
+  return pays || topology.compression == Compression::kLossless ? Codec::kLossless : Codec::kNone;
+}
+
 Choice choose(const Call& call, int rank, const Topology& topology) {
   Choice choice{nullptr, SIZE_MAX, &topology.layout};
+  if (topology.layout.machines() > 1) choice.codec = choose_codec(call, topology);
   if (topology.crosses_a_switch()) {
-    std::tie(choice.algorithm, choice.piece_bytes) = choose_for_switch(call, topology);
+    std::tie(choice.algorithm, choice.piece_bytes) =
+        choose_for_switch(call, topology, choice.codec);
   }
   choice.piece_bytes = piece_within(topology, choice.piece_bytes);
   if (!choice.algorithm) {
@@ -124,7 +170,9 @@ const char* Choice::name() const {
       {broadcast_by_chain, "chain"},
       {reduce_in_one_step, "direct reduction in one step"},
       {reduce_in_two_steps, "direct reduction in two steps"},
+      {reduce_by_doubling, "doubling"},
       {trade_in_pair, "traded buffers"},
+      {gather_in_turns, "one sender at a time"},
       {exchange_pairwise, "pairwise exchange"},
       {reduce_scatter_pairwise, "pairwise reduction"},
       {all_gather_by_ring, "ring"},

@@ -1,4 +1,4 @@
-// The one place that decides which algorithm runs.
+// The one place that decides which algorithm runs, and with which codec.
 #pragma once
 
 #include "algorithms/algorithms.hpp"
@@ -11,11 +11,15 @@ struct Choice {
   // The same for any number of machines. It never cuts an element.
   size_t piece_bytes;
   const Layout* layout;
+  // For the pieces that leave a machine. Ranks may differ in it only if none of theirs is lossy.
+  Codec codec = Codec::kNone;
 
   const char* name() const;
 };
 
 // It reads only what the ranks must agree on, so not where their tensors live.
 Choice choose(const Call& call, int rank, const Topology& topology);
+// For a call or a send that must arrive exactly, and has so many bytes in all.
+Codec choose_exact_codec(size_t bytes, const Topology& topology);
 
 }  // namespace pytorch_mpi

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "base/compression.hpp"
 #include "base/layout.hpp"
 
 namespace pytorch_mpi {
@@ -13,8 +14,9 @@ struct Topology {
   bool shares_memory;
   // The most that the transport takes in one message.
   size_t largest_piece;
-  // In bytes a second, of the slowest link between two machines. Known if crosses_a_switch().
+  // In bytes a second, of the slowest link between two machines. Zero on one machine.
   double link_rate = 0;
+  Compression compression = Compression::kOff;
 
   // Whether several ranks can send through one port. Two ranks cannot.
   bool crosses_a_switch() const { return layout.size() > 2 && layout.machines() > 1; }

@@ -25,15 +25,15 @@ void CallCheck::begin(const Call& call) {
   if (number_ % (recent_.size() / 2) == 0) check_notices();
 }
 
-Header CallCheck::header_for(int peer, size_t bytes) const {
+Header CallCheck::header_for(int peer, size_t bytes, bool is_frame) const {
   const Label label{call_->signature, signature_of(number_ - 1), call_->bytes_to(peer),
                     call_->bytes_from(peer)};
-  return Header::with(number_, bytes, label);
+  return Header::with(number_, bytes, label, is_frame);
 }
 
-void CallCheck::check(int peer, const Header& header, size_t expected_bytes) {
+void CallCheck::check(int peer, const Header& header, bool has_expected_size) {
   compare(peer, header);
-  if (header.call == number_ && header.bytes == expected_bytes) return;
+  if (header.call == number_ && has_expected_size) return;
   const Label label = header.label_as<Label>();
   if (calls_since(header) == -1) report(own_side(peer), {peer, describe(label.previous, "")});
   if (header.call == number_) {

@@ -16,11 +16,11 @@ class CallCheck {
 
   // `call` must last until the next begin().
   void begin(const Call& call);
-  Header header_for(int peer, size_t bytes) const;
+  Header header_for(int peer, size_t bytes, bool is_frame = false) const;
   bool is_for_a_later_call(const Header& header) const { return calls_since(header) < 0; }
 
   // These two tell the other ranks of a difference, and throw.
-  void check(int peer, const Header& header, size_t expected_bytes);
+  void check(int peer, const Header& header, bool has_expected_size);
   void check_notices();
 
   // Once in a call, however often it is asked to.

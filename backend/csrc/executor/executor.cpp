@@ -16,6 +16,7 @@ Executor::Executor(Members& members, Transport& transport, TypeNamer name_type)
     : members_(members),
       transport_(transport),
       buffers_([this] { progress(); }),
+      framing_(members, buffers_),
       check_(members, name_type),
       sources_(members.size()) {}
 
@@ -28,7 +29,7 @@ void Executor::start(const Call& call, Choice choice, Clock::duration timeout) {
                 timeout};
   round_ = 0;
   has_more_rounds_ = true;
-  current_ = {};
+  hold({}, {});
   check_.begin(call);
 }
 
@@ -92,15 +93,14 @@ void Executor::wait_for_device(const std::function<bool()>& has_caught_up,
 
 std::optional<Piece> Executor::room_for(int, const Header& header) {
   if (check_.is_for_a_later_call(header)) return std::nullopt;
-  return buffers_.take(header.bytes, residence_);
+  return buffers_.take(header.bytes, header.is_frame ? Residence{} : residence_);
 }
 
 bool Executor::take(const Step& step) {
   switch (step.kind) {
     case Step::kLoad:
-      // The same piece for several peers is copied once.
-      if (!(current_.buffer && loaded_ == step.input)) current_ = {step.input};
-      loaded_ = step.input;
+      // The same piece for several peers is copied, or encoded, once.
+      if (!((current_.buffer || frame_) && loaded_ == step.input)) hold({step.input}, step.input);
       return true;
     case Step::kCopy:
       buffers_.copy(step.output, step.input, residence_);
@@ -119,16 +119,36 @@ bool Executor::take(const Step& step) {
       return reduce(step, step.peer, step.peer + 2);
     case Step::kTrade:
       return trade(step);
+    case Step::kAppend:
+      return append(step.peer);
+    case Step::kCombine:
+      combine(step.output);
+      return true;
   }
   return false;
+}
+
+void Executor::hold(Piece piece, Span source) {
+  current_ = std::move(piece);
+  loaded_ = source;
+  frame_.reset();
 }
 
 bool Executor::send(int peer, Step::Kind kind) {
   if (!transport_.has_room(peer)) return false;
   const size_t bytes = current_.bytes.size;
-  if (bytes && !current_.buffer && (call_->device || transport_.needs_buffer(bytes))) {
-    current_ = buffers_.copy_out(current_.bytes, residence_);
+  const auto copy_out = [&] {
+    if (bytes && !current_.buffer) current_ = buffers_.copy_out(current_.bytes, residence_);
+  };
+  if (call_->device) copy_out();
+  if (choice_.codec != Codec::kNone && bytes && choice_.layout->are_apart(members_.rank(), peer)) {
+    if (!frame_) frame_ = framing_.encode(current_, coding());
+    if (frame_->buffer) {
+      transport_.send(peer, check_.header_for(peer, frame_->bytes.size, true), *frame_);
+      return true;
+    }
   }
+  if (transport_.needs_buffer(bytes)) copy_out();
   const Header header = check_.header_for(peer, bytes);
   if (kind == Step::kLend && !call_->device && transport_.lend(peer, header, current_.bytes))
     return true;
@@ -139,32 +159,39 @@ bool Executor::send(int peer, Step::Kind kind) {
 
 const Message* Executor::next_message(int peer, size_t bytes) {
   const Message* message = transport_.peek(peer);
-  if (message) check_.check(peer, message->header, bytes);
+  if (message)
+    check_.check(peer, message->header, framing_.piece_bytes_in(peer, *message) == bytes);
   return message;
 }
 
 // The header is checked at once, since a peer in another call might never let the rest come.
 bool Executor::await(int peer) {
   const Message* message = transport_.peek(peer);
-  return message && next_message(peer, message->header.bytes);
+  if (message) check_.check(peer, message->header, true);
+  return message;
 }
 
 bool Executor::receive(const Step& step) {
   const Message* message = next_message(step.peer, step.output.size);
   if (!message) return false;
   if (message->is_lent) return !message->was_taken_back && fetch(step);
-  buffers_.copy_in(step.output, message->payload, residence_);
-  current_ = message->payload.buffer ? message->payload : Piece{step.output};
-  loaded_ = step.output;
+  const Piece& payload = message->payload;
+  if (message->header.is_frame) {
+    hold(framing_.decode_into(step.output, step.peer, payload.bytes, coding(), residence_),
+         step.output);
+    frame_ = payload.buffer ? payload : buffers_.copy_out(payload.bytes, {});
+  } else {
+    buffers_.copy_in(step.output, payload, residence_);
+    hold(payload.buffer ? payload : Piece{step.output}, step.output);
+  }
   transport_.release(step.peer);
   return true;
 }
 
 bool Executor::fetch(const Step& step) {
-  current_ = call_->device
-                 ? buffers_.take(step.output.size, {call_->device, false, residence_.timeout})
-                 : Piece{step.output};
-  loaded_ = step.output;
+  hold(call_->device ? buffers_.take(step.output.size, {call_->device, false, residence_.timeout})
+                     : Piece{step.output},
+       step.output);
   try {
     if (!transport_.fetch(step.peer, current_.bytes)) return false;
   } catch (const std::system_error& error) {
@@ -185,11 +212,14 @@ bool Executor::reduce(const Step& step, int first, int end) {
     if (peer == rank) continue;
     const Message* message = next_message(peer, bytes);
     if (!message) return false;
-    sources_[peer] = message->payload.bytes.data;
+    Span source = message->payload.bytes;
+    if (message->header.is_frame)
+      source = decoded_sources_.emplace_back(framing_.decode(peer, source, coding(), bytes)).bytes;
+    sources_[peer] = source.data;
   }
   peers_collected_ = 0;
 
-  current_ = {step.output};
+  hold({step.output}, step.output);
   if (bytes) {
     const Piece own = call_->device ? buffers_.copy_out(step.input, residence_) : Piece{step.input};
     sources_[rank] = own.bytes.data;
@@ -200,8 +230,11 @@ bool Executor::reduce(const Step& step, int first, int end) {
     }
     const Kernel& kernel = call_->kernel;
     kernel.reduce(current_.bytes.data, &sources_[first], end - first, bytes / kernel.element_bytes);
+    // This rank must keep what the others will get.
+    if (is_lossy(choice_.codec) && call_->signature.kind == CallKind::kAllReduce)
+      framing_.round(current_.bytes, coding());
   }
-  loaded_ = step.output;
+  decoded_sources_.clear();
   for (int peer = first; peer < end; ++peer) {
     if (peer != rank) transport_.release(peer);
   }
@@ -217,13 +250,43 @@ bool Executor::trade(const Step& step) {
     std::byte* buffer = message->payload.bytes.data;
     consume_and_refill(call_->kernel, members_.rank(), step, buffer);
     transport_.release(step.peer);
-    current_ = {{buffer, step.refill.size}};
+    hold({{buffer, step.refill.size}}, step.refill);
   } else {
     call_->kernel.reduce ? reduce(step, 0, 2) : receive(step);
-    current_ = {step.refill};
+    hold({step.refill}, step.refill);
   }
-  loaded_ = step.refill;
   return step.refill.size == 0 || send(step.peer, Step::kOffer);
+}
+
+// It follows a send, which has brought the current piece to the host.
+bool Executor::append(int peer) {
+  const size_t bytes = current_.bytes.size;
+  const Message* message = next_message(peer, bytes);
+  if (!message) return false;
+  if (bytes) {
+    const Piece both = buffers_.take(2 * bytes, {});
+    const Span theirs = both.bytes.piece(1, bytes);
+    std::copy_n(current_.bytes.data, bytes, both.bytes.data);
+    if (message->header.is_frame) {
+      framing_.decode_into(theirs, peer, message->payload.bytes, coding(), {});
+    } else {
+      buffers_.copy_in(theirs, message->payload, {});
+    }
+    hold(both, {});
+  }
+  transport_.release(peer);
+  return true;
+}
+
+void Executor::combine(Span output) {
+  const int size = members_.size();
+  for (int distance = 0; distance < size; ++distance)
+    sources_[(members_.rank() + distance) % size] =
+        current_.bytes.piece(distance, output.size).data;
+  const Piece result = buffers_.take(output.size, residence_);
+  const Kernel& kernel = call_->kernel;
+  kernel.reduce(result.bytes.data, sources_.data(), size, output.size / kernel.element_bytes);
+  buffers_.copy_in(output, result, residence_);
 }
 
 // Also those of the round's later steps, so that a time-out names all that are missing.

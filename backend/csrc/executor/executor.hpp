@@ -9,6 +9,7 @@
 #include "choice/choice.hpp"
 #include "executor/buffers.hpp"
 #include "executor/call_check.hpp"
+#include "executor/framing.hpp"
 
 namespace pytorch_mpi {
 
@@ -35,18 +36,23 @@ class Executor final : private Landing {
   std::optional<Piece> room_for(int peer, const Header& header) override;
   void step_until_finished();
   bool take(const Step& step);
+  void hold(Piece piece, Span source);
   bool send(int peer, Step::Kind kind);
   bool await(int peer);
   bool receive(const Step& step);
   bool fetch(const Step& step);
   bool reduce(const Step& step, int first, int end);
   bool trade(const Step& step);
+  bool append(int peer);
+  void combine(Span output);
+  Coding coding() const { return {choice_.codec, call_->word_bytes, call_->kernel.floats}; }
   const Message* next_message(int peer, size_t bytes);
   std::vector<int> late_peers();
 
   Members& members_;
   Transport& transport_;
   Buffers buffers_;
+  Framing framing_;
   CallCheck check_;
   std::atomic<bool> aborted_{false};
 
@@ -58,9 +64,12 @@ class Executor final : private Landing {
   algorithms::Steps steps_;
   size_t next_step_ = 0;
   Piece current_;
-  Span loaded_;              // The span whose bytes the current piece has.
+  Span loaded_;  // The span whose bytes the current piece has.
+  // The current piece's frame, once one was tried. A frame is made once, and passed on as it came.
+  std::optional<Piece> frame_;
   int peers_collected_ = 0;  // By the kReduce under way.
   std::vector<const std::byte*> sources_;
+  std::vector<Piece> decoded_sources_;
 };
 
 }  // namespace pytorch_mpi

@@ -17,6 +17,7 @@ Mailbox::Mailbox(Members& members, Transport& transport, size_t piece_bytes, Typ
     : members_(members),
       transport_(transport),
       buffers_([this] { transport_.progress(*this); }),
+      framing_(members, buffers_),
       piece_bytes_(piece_bytes),
       name_type_(name_type),
       links_(members.size()) {}
@@ -69,7 +70,7 @@ Residence Mailbox::residence_of(Transfer& transfer) const {
 }
 
 std::optional<Piece> Mailbox::room_for(int peer, const Header& header) {
-  const bool is_piece = header.label_as<Label>().kind != Kind::kWhole;
+  const bool is_piece = header.label_as<Label>().kind != Kind::kWhole && !header.is_frame;
   const Pointer receive = is_piece ? find(links_[peer].receiving, header.call) : nullptr;
   return buffers_.take(header.bytes, receive ? residence_of(*receive) : Residence{});
 }
@@ -123,7 +124,12 @@ void Mailbox::send_piece(const Pointer& send) {
   const Piece piece = buffers_.copy_out(next_piece_of(*send), residence_of(*send));
   const bool is_last = (send->bytes_moved += piece.bytes.size) == send->bytes;
   const Label label = label_of(is_last ? Kind::kLastPiece : Kind::kPiece, *send);
-  transport_.send(send->peer, Header::with(send->id_, piece.bytes.size, label), piece);
+  const Piece frame =
+      send->coding.codec == Codec::kNone ? Piece{} : framing_.encode(piece, send->coding);
+  const bool is_frame = frame.buffer != nullptr;
+  const Piece& payload = is_frame ? frame : piece;
+  transport_.send(send->peer, Header::with(send->id_, payload.bytes.size, label, is_frame),
+                  payload);
   if (!is_last) return;
   links_[send->peer].offered.erase(send->id_);
   end(send);
@@ -163,8 +169,13 @@ void Mailbox::receive_piece(int peer, const Message& message) {
   const Pointer receive = find(links_[peer].receiving, message.header.call);
   if (!receive) return;
   const Span piece = next_piece_of(*receive);
-  if (piece.size != message.header.bytes) throw CommunicationError("a piece has the wrong size.");
-  buffers_.copy_in(piece, message.payload, residence_of(*receive));
+  if (piece.size != framing_.piece_bytes_in(peer, message))
+    throw CommunicationError("a piece has the wrong size.");
+  if (message.header.is_frame) {
+    framing_.decode_into(piece, peer, message.payload.bytes, {}, residence_of(*receive));
+  } else {
+    buffers_.copy_in(piece, message.payload, residence_of(*receive));
+  }
   if ((receive->bytes_moved += piece.size) < receive->message_bytes_) return;
   links_[peer].receiving.erase(receive->id_);
   receive->close();

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "base/call.hpp"
-#include "executor/buffers.hpp"
+#include "executor/framing.hpp"
 #include "executor/matching.hpp"
 
 namespace pytorch_mpi {
@@ -44,6 +44,7 @@ class Transfer {
   const size_t bytes;
   const uint8_t type;
   const Clock::duration timeout;
+  Coding coding{};  // Of a send's pieces. Set it before post().
   std::atomic<size_t> bytes_moved{0};
   std::exception_ptr error;
 
@@ -141,6 +142,7 @@ class Mailbox final : private Landing {
   Members& members_;
   Transport& transport_;
   Buffers buffers_;
+  Framing framing_;
   const size_t piece_bytes_;
   const TypeNamer name_type_;
   uint64_t next_order_ = 0;

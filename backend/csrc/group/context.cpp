@@ -16,9 +16,10 @@ std::string describe(CallKind kind, const Choice& choice, const Topology& topolo
   const Layout& layout = topology.layout;
   const std::string text = c10::str(name_of(kind), " of ", layout.size(), " ranks: ", choice.name(),
                                     ", in pieces of up to ", choice.piece_bytes, " bytes");
-  if (!topology.crosses_a_switch()) return text;
+  if (layout.machines() == 1) return text;
   return c10::str(text, ", between ", layout.machines(), " machines at ",
-                  std::lround(topology.link_rate * 8e-6), " Mbit/s");
+                  std::lround(topology.link_rate * 8e-6),
+                  " Mbit/s, compression: ", kCodecNames[static_cast<int>(choice.codec)]);
 }
 
 }  // namespace
@@ -30,6 +31,7 @@ void Context::run(Call call) const {
 
 void Context::start(Call& call) const {
   call.device = device;
+  call.word_bytes = word_bytes(call.signature.type);
   call.signature.overtaken_by = overtaken_by;
   const Choice choice = choose(call, rank(), topology);
   if (logged && size() > 1) {

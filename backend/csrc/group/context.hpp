@@ -36,6 +36,9 @@ inline uint8_t type_code(const at::Tensor& tensor, Operation operation = Operati
   const c10::ScalarType type = tensor.scalar_type();
   return static_cast<uint8_t>(operation == Operation::kProduct ? type : c10::toRealValueType(type));
 }
+inline size_t word_bytes(uint8_t code) {
+  return code == Signature::kNoType ? 1 : c10::elementSize(static_cast<c10::ScalarType>(code));
+}
 std::string name_type(uint8_t code);
 
 }  // namespace pytorch_mpi

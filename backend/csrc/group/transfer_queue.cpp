@@ -79,6 +79,9 @@ c10::intrusive_ptr<Work> TransferQueue::post(OperationKind kind, const at::Tenso
   const auto pass = runtime::require_mpi();
   const auto transfer = std::make_shared<TensorTransfer>(
       tensor, kind.type == c10d::OpType::SEND, peer, tag, timeout, settings_.direct_device_path);
+  const Topology& topology = connection_->topology;
+  if (transfer->is_send && topology.layout.are_apart(connection_->members.rank(), peer))
+    transfer->coding = {choose_exact_codec(transfer->bytes, topology), word_bytes(transfer->type)};
   const auto handle = c10::make_intrusive<Handle>(shared_from_this(), kind, tensor, transfer);
   {
     const std::lock_guard lock(mutex_);

@@ -13,12 +13,7 @@
 #include <arm_neon.h>
 #endif
 
-// Arm's baseline has the vector instructions that we need; x86's does not.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
-#define PYTORCH_MPI_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define PYTORCH_MPI_VECTORIZED
-#endif
+#include "base/vectorized.hpp"
 
 namespace pytorch_mpi::formats {
 
@@ -27,6 +22,9 @@ struct Native {
   using Stored = T;
   using Wide = T;
   static const T* widen(const T* from, T*, size_t) { return from; }
+  static void narrow(const T* from, T* to, size_t count) {
+    std::memcpy(to, from, count * sizeof(T));
+  }
 };
 
 template <typename T, typename WideType = float>

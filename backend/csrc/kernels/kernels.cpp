@@ -157,18 +157,36 @@ Kernel kernel() {
           kIsWide && !std::is_same_v<Method, Average>};
 }
 
+// Lets a lossy codec carry the kernel's sources, if float32 holds them and they can be made
+// shorter.
+template <typename Format>
+Kernel allowing_loss(Kernel sum) {
+  using Stored = typename Format::Stored;
+  if constexpr (std::is_same_v<typename Format::Wide, float> && sizeof(Stored) > 1) {
+    static constexpr FloatFormat kFloats{
+        [](const std::byte* elements, float* room, size_t count) {
+          return Format::widen(reinterpret_cast<const Stored*>(elements), room, count);
+        },
+        [](const float* values, std::byte* elements, size_t count) {
+          Format::narrow(values, reinterpret_cast<Stored*>(elements), count);
+        }};
+    sum.floats = &kFloats;
+  }
+  return sum;
+}
+
 template <typename Format>
 std::optional<Kernel> floating_kernel(Operation operation) {
   using Wide = typename Format::Wide;
   switch (operation) {
     case Operation::kSum:
       if constexpr (sizeof(typename Format::Stored) == 2) {
-        return Kernel{sum_half_precision<Format>, 2, true};
+        return allowing_loss<Format>({sum_half_precision<Format>, 2, true});
       } else {
-        return kernel<Format, Fold<std::plus<Wide>>>();
+        return allowing_loss<Format>(kernel<Format, Fold<std::plus<Wide>>>());
       }
     case Operation::kAverage:
-      return kernel<Format, Average>();
+      return allowing_loss<Format>(kernel<Format, Average>());
     case Operation::kProduct:
       return kernel<Format, Fold<std::multiplies<Wide>>>();
     case Operation::kMin:

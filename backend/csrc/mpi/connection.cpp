@@ -16,6 +16,7 @@ struct Greeting {
   int32_t machine;
   int32_t address;
   bool saturates_float8;
+  Compression compression;
   double link_rate;
   SharedMemory::Address memory;  // Rank 0's.
 };
@@ -27,6 +28,19 @@ std::atomic<double> link_rate_of_world{0};
 bool is_shared_memory_switched_off() {
   const char* value = std::getenv("PYTORCH_MPI_SHARED_MEMORY");
   return value && std::strcmp(value, "0") == 0;
+}
+
+void require_same_compression(const std::vector<Greeting>& greetings, const Members& members) {
+  const auto setting_of = [&](int rank) {
+    return kCompressionNames[static_cast<int>(greetings[rank].compression)] +
+           (" on " + name_ranks({members.world_rank(rank)}));
+  };
+  for (int rank = 1; rank < members.size(); ++rank) {
+    if (greetings[rank].compression == greetings[0].compression) continue;
+    throw CommunicationError("PYTORCH_MPI_COMPRESSION is " + setting_of(0) + " but " +
+                             setting_of(rank) +
+                             ". Give every rank the same value, as with `mpirun -x`.");
+  }
 }
 
 }  // namespace
@@ -43,9 +57,11 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
 
   Meeting meeting(members, timeout);
-  const std::vector<Greeting> greetings = meeting.exchange_values(
-      Greeting{runtime::machine(), runtime::new_address(), pytorch_saturates_float8(),
-               link_rate_of_world, memory ? memory->address() : SharedMemory::Address{}});
+  const std::vector<Greeting> greetings = meeting.exchange_values(Greeting{
+      runtime::machine(), runtime::new_address(), pytorch_saturates_float8(), settings.compression,
+      link_rate_of_world, memory ? memory->address() : SharedMemory::Address{}});
+  require_same_compression(greetings, members);
+  topology.compression = settings.compression;
   std::vector<int> machines, addresses;
   topology.link_rate = greetings[0].link_rate;
   for (const Greeting& greeting : greetings) {
@@ -73,7 +89,7 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   if (!topology.shares_memory) {
     for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses,
                                                      in_fragments);
-    if (!topology.crosses_a_switch() || topology.link_rate > 0) return;
+    if (topology.layout.machines() == 1 || topology.link_rate > 0) return;
     topology.link_rate =
         measure_link_rate(meeting, members, topology.layout, *for_collectives, timeout);
     if (size == runtime::size()) link_rate_of_world = topology.link_rate;

@@ -36,7 +36,7 @@ class Probe final : private Landing {
     for (Wait wait(members_, on_host_.timeout);;) {
       while (sent < bytes && transport_.has_room(next_)) {
         const size_t piece = std::min(bytes - sent, kProbePiece);
-        transport_.send(next_, {0, static_cast<uint32_t>(piece), {}}, filler_);
+        transport_.send(next_, {0, static_cast<uint32_t>(piece), false, {}}, filler_);
         sent += piece;
       }
       for (const Message* message; (message = transport_.peek(previous_));) {

@@ -77,8 +77,11 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
 
 Spans MpiTransport::fragments(const Header& header, const Piece& payload) const {
   const Span whole{payload.bytes.data, header.bytes};
-  Spans parts(divide_up(whole.size, fragment_bytes_));
-  for (size_t i = 0; i < parts.size(); ++i) parts[i] = whole.piece(i, fragment_bytes_);
+  // Open MPI deals messages out to its links in turn, so two links need an even number, all alike.
+  const size_t least = divide_up(whole.size, fragment_bytes_);
+  Spans parts(least == 1 ? 1 : least + least % 2);
+  for (size_t i = 0; i < parts.size(); ++i)
+    parts[i] = whole.piece(i, divide_up(whole.size, parts.size()));
   return parts;
 }
 

@@ -14,17 +14,18 @@ namespace pytorch_mpi {
 
 // Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
 // notices, greetings, shared memory, or which steps an algorithm takes.
-constexpr uint32_t kWireProtocol = 4;
+constexpr uint32_t kWireProtocol = 5;
 
 struct Header {
-  uint32_t call;   // The number of the collective, or of the transfer, that it belongs to.
-  uint32_t bytes;  // Of the payload.
+  uint32_t call;          // The number of the collective, or of the transfer, that it belongs to.
+  uint32_t bytes : 31;    // Of the payload.
+  uint32_t is_frame : 1;  // Whether that is compressed.
   std::array<std::byte, 32> label;  // The executor's business.
 
   template <typename Label>
-  static Header with(uint32_t call, size_t bytes, const Label& label) {
+  static Header with(uint32_t call, size_t bytes, const Label& label, bool is_frame = false) {
     static_assert(sizeof label <= sizeof Header::label);
-    Header header{call, static_cast<uint32_t>(bytes), {}};
+    Header header{call, static_cast<uint32_t>(bytes), is_frame, {}};
     std::memcpy(header.label.data(), &label, sizeof label);
     return header;
   }

@@ -22,7 +22,7 @@ def measure(case: cases.Case, group: dist.ProcessGroup, samples: int) -> table.R
     finish = torch.cuda.synchronize if case.input.is_cuda else lambda: None
     right_before = case.is_right(call)
     times = timing.time_interleaved(
-        {"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE
+        {"": timing.loop_of(call, finish)}, samples, _SECONDS_PER_SAMPLE, case.refill()
     )
     right_after = case.is_right(call)
     low, median, high = table.quartiles(times[""])

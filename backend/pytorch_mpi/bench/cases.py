@@ -4,14 +4,22 @@ Sizes and bus bandwidth are defined as in nccl-tests (doc/PERFORMANCE.md).
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
+from pytorch_mpi.bench.timing import Refill
+
 # Prime, so that a piece which lands in the wrong place shows.
 _PERIOD = 251
 _ROOT = 0
+# Timed values repeat only after more elements than a piece has.
+_TIMED_PERIOD = 1 << 20
+# About a gradient's. It leaves even float16 room to grow.
+_DEVIATION = 2**-8
+_LEAST_COMPRESSED_BYTES = 64 << 10
 _IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
 
 # PyTorch 2.13 renamed these.
@@ -62,9 +70,31 @@ class Case:
         self.input.copy_(self._tile(self._pattern(self._rank), self.input.numel()))
         call()
         has_result = self.operation != "reduce" or self._rank == _ROOT
-        right = not has_result or torch.equal(self.output.cpu(), self._expected())
-        self.input.zero_()  # Any other value would overflow when it is summed again and again.
-        return right
+        return not has_result or torch.equal(self.output.cpu(), self._expected())
+
+    def refill(self) -> Refill:
+        """Return values to time with: normal floats or random bits, as zeros flatter a codec."""
+        length = min(self.input.numel(), _TIMED_PERIOD)
+        generator = torch.Generator().manual_seed(self._rank)
+        if self._dtype.is_floating_point:
+            values = (torch.randn(length, generator=generator) * _DEVIATION).to(self._dtype)
+            doublings = math.log2(torch.finfo(self._dtype).max) - math.log2(8 * _DEVIATION)
+        else:
+            shape = (length * self._dtype.itemsize,)
+            values = torch.randint(256, shape, generator=generator).byte().view(self._dtype)
+            doublings = self._dtype.itemsize
+        values = values.to(self.input.device)
+
+        def restore() -> None:
+            for part in self.input.split(length):
+                part.copy_(values[: len(part)])
+            if values.is_cuda:
+                torch.cuda.synchronize()
+
+        if self.operation != "all_reduce" or self.bytes < _LEAST_COMPRESSED_BYTES:
+            return Refill(restore)
+        # Each call multiplies the sum by the ranks, until floats are infinite and integers zero.
+        return Refill(restore, doublings // math.log2(self._ranks))
 
     def _expected(self) -> torch.Tensor:
         patterns = [self._pattern(rank) for rank in range(self._ranks)]

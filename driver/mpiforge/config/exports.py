@@ -17,6 +17,7 @@ class WheelRules:
     package: str
     test: str
     carries: tuple[str, ...]
+    links: tuple[str, ...]
     tools: tuple[str, ...]
     files: tuple[str, ...]
     avoid: tuple[str, ...]
@@ -64,10 +65,15 @@ def _names(node: Node) -> tuple[str, ...]:
 
 def _read_wheel(node: Node) -> WheelRules:
     named = ("commands", "prefix_variables", "build_variables")
-    fields = node.fields("package", "test", "carries", optional=(*_LISTS, *named, "copies"))
+    fields = node.fields(
+        "package", "test", "carries", optional=(*_LISTS, *named, "copies", "links")
+    )
     return WheelRules(
         package=fields["package"].text().lower(),
         test=fields["test"].text(),
+        links=tuple(
+            item.text(r"[\w.-]+", "a package's name").lower() for item in fields["links"].items()
+        ),
         copies={copy: original.text() for copy, original in fields["copies"].entries().items()},
         **{name: fields[name].texts() for name in _LISTS},
         **{name: _names(fields[name]) for name in named},

@@ -43,8 +43,10 @@ class Runtime:
         notes = (json.loads(path.read_bytes()) for path in self.prefix.glob("conda-meta/*.json"))
         return {note["name"]: note for note in notes}
 
-    def assemble(self, ours: Collection[str]) -> None:
-        """Copy the chosen files of our packages, and the libraries that those need."""
+    def assemble(
+        self, ours: Collection[str], extensions: Iterable[tuple[Path, Binary]] = ()
+    ) -> None:
+        """Copy the chosen files of our packages, and the libraries that they and `links` bring."""
         for package in ours:
             self._used.add(package)
             for name in self._packages[package]["files"]:
@@ -55,6 +57,8 @@ class Runtime:
                 self._copy(original, copy)
         own = list(self._binaries)
         self._add_needed(own)
+        for path, binary in extensions:
+            self._link(path, binary)
         for path, binary in self._binaries.items():
             self._patch(path, binary, locates=path in own and path.parent == self.folder / "lib")
 
@@ -77,7 +81,7 @@ class Runtime:
         old = re.findall(r"([^/\s]+): version `(\S+)' not found", said.stdout + said.stderr)
         return sorted({version for name, version in old if is_among(name, self.rules.from_system)})
 
-    def search_path(self, binary: Path) -> str:
+    def _search_path(self, binary: Path) -> str:
         return f"$ORIGIN/{os.path.relpath(self.folder / 'lib', binary.parent)}"
 
     def _copy_own(self, name: str) -> None:
@@ -100,6 +104,17 @@ class Runtime:
                 is_there = soname in self._renamed or any(p.name == soname for p in self._binaries)
                 if not is_there and not is_among(soname, self.provided):
                     self._add_needed([self._copy_foreign(soname, user)])
+
+    def _link(self, extension: Path, binary: Binary) -> None:
+        """What else an extension needs comes from the user's PyTorch and system."""
+        packages = (self._packages[name] for name in self.rules.links)
+        linked = {name for package in packages for name in package["files"]}
+        for soname in binary.needed:
+            if f"lib/{soname}" in linked:
+                if soname not in self._renamed:
+                    self._add_needed([self._copy_foreign(soname, extension)])
+                self.patchelf(["--replace-needed", soname, self._renamed[soname], extension])
+        self.patchelf(["--force-rpath", "--set-rpath", self._search_path(extension), extension])
 
     def _copy_foreign(self, soname: str, user: Path) -> Path:
         """Give it a name of its own, so that it and the machine's copy never replace each other."""
@@ -126,5 +141,5 @@ class Runtime:
         if locates:
             self.patchelf(["--add-needed", LOCATOR, path])
         # An RPATH comes before LD_LIBRARY_PATH, which in a vendor's image leads to its own copy.
-        folders = dict.fromkeys(("$ORIGIN", self.search_path(path)))
+        folders = dict.fromkeys(("$ORIGIN", self._search_path(path)))
         self.patchelf(["--force-rpath", "--set-rpath", ":".join(folders), path])

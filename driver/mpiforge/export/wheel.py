@@ -174,7 +174,7 @@ class _Maker:
             needs = self.root / "needs"
             conda.make_channel(needs, [(r.subdir, channel.verify(r)) for r in carried])
             packages = conda.solve(
-                [record.exact_spec for record in carried],
+                [*(record.exact_spec for record in carried), *self.rules.links],
                 [needs.as_uri(), *self.workspace.config.channels],
                 platform,
                 virtual_packages_for(self.target),
@@ -216,7 +216,8 @@ class _Maker:
     def _add_runtime(self, tree: Path, carried: Sequence[Record]) -> None:
         known, module = self.workspace.config.libraries, f"{self.rules.package}_runtime"
         module = re.sub(r"\W", "_", module)
-        extensions = [path for path in tree.rglob("*") if path.is_file() and read_binary(path)]
+        made = (path for path in tree.rglob("*") if path.is_file())
+        extensions = [(path, binary) for path in made if (binary := read_binary(path))]
         runtime = Runtime(
             self.root / "carried",
             tree / module,
@@ -224,15 +225,13 @@ class _Maker:
             (*known.system, *known.driver, *known.toolkit, *self.rules.from_system),
             lambda arguments: self._tool("patchelf", *arguments),
         )
-        runtime.assemble([record.package for record in carried])
+        runtime.assemble([record.package for record in carried], extensions)
         if lacking := runtime.lacking_in_system():
             progress.warn(
                 "the wheel needs newer system libraries for RoCE and InfiniBand than this machine "
                 f"has ({', '.join(lacking)}), and will use TCP until rdma-core is upgraded. An "
                 "environment from `mpiforge install` brings its own."
             )
-        for path in extensions:
-            self._tool("patchelf", "--force-rpath", "--set-rpath", runtime.search_path(path), path)
 
         locator = self.root / "locate.c"
         locator.write_text(templating.render("locate.c", variables=self.rules.prefix_variables))

@@ -19,6 +19,7 @@ def sent():
     return counts
 
 
+os.environ["PYTORCH_MPI_COMPRESSION"] = "off"
 dist.init_process_group("mpi")
 size = dist.get_world_size()
 values = [torch.rand(1 << 21, generator=torch.manual_seed(rank)) for rank in range(size)]

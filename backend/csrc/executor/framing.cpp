@@ -1,0 +1,43 @@
+#include "executor/framing.hpp"
+
+namespace pytorch_mpi {
+
+Piece Framing::encode(const Piece& piece, const Coding& coding) {
+  if (piece.is_on_device) return {};
+  const Piece room = buffers_.take(piece.bytes.size, {});
+  const std::optional<Span> frame = coder_.encode(piece.bytes, coding, room.bytes);
+  return frame ? Piece{*frame, room.buffer} : Piece{};
+}
+
+size_t Framing::piece_bytes_in(int peer, const Message& message) const {
+  if (!message.header.is_frame) return message.header.bytes;
+  const std::optional<size_t> bytes = codecs::piece_bytes_in(message.payload.bytes);
+  if (!bytes) throw damaged(peer);
+  return *bytes;
+}
+
+Piece Framing::decode(int peer, Span frame, const Coding& coding, size_t bytes,
+                      Residence residence) {
+  residence.stays_on_device = false;
+  const Piece piece = buffers_.take(bytes, residence);
+  if (!coder_.decode(frame, coding, piece.bytes)) throw damaged(peer);
+  return piece;
+}
+
+Piece Framing::decode_into(Span to, int peer, Span frame, const Coding& coding,
+                           const Residence& residence) {
+  if (!residence.device) {
+    if (!coder_.decode(frame, coding, to)) throw damaged(peer);
+    return {to};
+  }
+  const Piece piece = decode(peer, frame, coding, to.size, residence);
+  buffers_.copy_in(to, piece, residence);
+  return piece;
+}
+
+CommunicationError Framing::damaged(int peer) const {
+  return CommunicationError("compressed data from " + name_ranks({members_.world_rank(peer)}) +
+                            " is damaged. Check the two hosts' memory, cables and network cards.");
+}
+
+}  // namespace pytorch_mpi

@@ -1,0 +1,120 @@
+// Collectives whose pieces travel as frames.
+#include "floats.hpp"
+#include "job.hpp"
+
+namespace pytorch_mpi::tests {
+namespace {
+
+size_t bytes_between(Job& job, const Layout& layout, bool are_apart) {
+  size_t bytes = 0;
+  for (int from = 0; from < layout.size(); ++from) {
+    for (int to = 0; to < layout.size(); ++to)
+      bytes += layout.are_apart(from, to) == are_apart ? job.network.link(from, to).bytes : 0;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("every algorithm is right with lossless frames, which only leave a machine") {
+  for (const int size : {2, 3, 5}) {
+    std::minstd_rand random(size);
+    for (const Subject& subject : subjects_for(size)) {
+      if (subject.kind == CallKind::kBarrier) continue;
+      Case test = Case{subject, size, 700u * size, static_cast<int>(random() % size), 2048}.on(
+          any_layout(size, random));
+      size_t apart[2], within[2];
+      for (const bool is_coded : {false, true}) {
+        Job job(size, Path::kNetwork, size);
+        test.codec = is_coded ? Codec::kLossless : Codec::kNone;
+        test.stride = 3;
+        for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 3 == 0);
+        job.take_turns();
+        REQUIRE_MESSAGE(job.is_right(), test.text());
+        apart[is_coded] = bytes_between(job, *test.layout, true);
+        within[is_coded] = bytes_between(job, *test.layout, false);
+      }
+      CHECK_MESSAGE(apart[true] <= 0.9 * apart[false], test.text());
+      CHECK_MESSAGE(within[true] == within[false], test.text());
+    }
+  }
+}
+
+TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
+  for (const Layout& layout :
+       {in_blocks(2, 1), in_blocks(3, 1), in_blocks(5, 2), dealt_round(4, 2)}) {
+    for (const auto& [setting, bound, shrinkage] :
+         {std::tuple(Compression::kBfloat16, 0.004, 2.0), {Compression::kInt8, 0.016, 3.5}}) {
+      constexpr size_t kLength = (64 << 10) + 7, kInfinite = 40000;
+      const int size = layout.size();
+      const Topology topology{layout, false, 8 << 10, 1e8, setting};
+      Job job(size, Path::kNetwork, size);
+      std::mt19937 random(size);
+      std::vector<Floats> tensors(size);
+      std::vector<Call> calls(size);
+      Floats sum(kLength);
+      for (int rank = 0; rank < size; ++rank) {
+        tensors[rank] = normal_floats(kLength, random);
+        if (rank == 1) tensors[rank][kInfinite] = -INFINITY;
+        for (size_t i = 0; i < kLength; ++i) sum[i] += tensors[rank][i];
+        const Span data = span_of(tensors[rank]);
+        calls[rank] = {{CallKind::kAllReduce, 0}, data, data, {}, {}, kSum, nullptr, sizeof(float)};
+        job.ranks[rank].executor.start(calls[rank], choose(calls[rank], rank, topology), kPatience);
+      }
+      job.take_turns();
+
+      for (int rank = 0; rank < size; ++rank) {
+        REQUIRE(job.ranks[rank].executor.is_finished());
+        CHECK(have_same_bits(tensors[rank], tensors[0]));
+      }
+      CHECK(tensors[0][kInfinite] == -INFINITY);
+      double squares = 0;
+      for (size_t i = 0; i < kLength; ++i)
+        squares += i == kInfinite ? 0 : std::pow(tensors[0][i] - sum[i], 2);
+      const double error = std::sqrt(squares / kLength / size);
+      CHECK((bound / 8 < error && error < bound));
+      if (layout.most_on_a_machine() == 1)
+        CHECK(bytes_between(job, layout, true) < 2 * (size - 1) * 4 * kLength / shrinkage);
+    }
+  }
+}
+
+TEST_CASE("a frame that is damaged on its way fails the call, and names its sender") {
+  for (const int subject : {1, 7}) {
+    for (const size_t place : {0, 30}) {
+      Job job(2, Path::kNetwork, 1);
+      Case test{subjects_for(2)[subject], 2, 512, 0, 2048};
+      test.codec = Codec::kLossless;
+      test.stride = 3;
+      for (Rank& rank : job.ranks) rank.start(test, kPatience);
+      while (job.ranks[1].executor.step()) {
+      }
+      Packet& packet = job.network.link(1, 0).packets.front();
+      REQUIRE(packet.header.is_frame != 0);
+      packet.apart.data[place] ^= std::byte{4};
+      CHECK(job.ranks[0].finish().find("compressed data from rank 1 is damaged") == 0);
+    }
+  }
+}
+
+TEST_CASE("the codec follows from the setting, the link and the call") {
+  const auto codec = [](Compression setting, double rate, size_t bytes, Kernel kernel = kSum,
+                        int per_machine = 1) {
+    const Span data{nullptr, bytes};
+    const Call call{{CallKind::kAllReduce, 0}, data, data, {}, {}, kernel, nullptr, 4};
+    return choose(call, 0, {in_blocks(4, per_machine), false, 1 << 19, rate, setting}).codec;
+  };
+  constexpr double kSlow = 118e6, kFast = 1180e6;
+  CHECK(codec(Compression::kAuto, kSlow, 64 << 10) == Codec::kLossless);
+  CHECK(codec(Compression::kAuto, kSlow, 63 << 10) == Codec::kNone);
+  CHECK(codec(Compression::kAuto, kFast, 1 << 20) == Codec::kNone);
+  CHECK(codec(Compression::kOff, kSlow, 1 << 20) == Codec::kNone);
+  CHECK(codec(Compression::kLossless, kFast, 1 << 20) == Codec::kLossless);
+  CHECK(codec(Compression::kBfloat16, kFast, 256 << 10) == Codec::kBfloat16);
+  CHECK(codec(Compression::kInt8, kFast, 256 << 10) == Codec::kInt8);
+  CHECK(codec(Compression::kInt8, kSlow, 255 << 10) == Codec::kLossless);
+  CHECK(codec(Compression::kInt8, kSlow, 1 << 20, kCombine) == Codec::kLossless);
+  CHECK(codec(Compression::kInt8, 0, 1 << 20, kSum, 4) == Codec::kNone);
+}
+
+}  // namespace pytorch_mpi::tests
