@@ -5,7 +5,6 @@ set(ENGINE_SOURCES
   algorithms/chain.cpp
   algorithms/doubling.cpp
   algorithms/exchange.cpp
-  algorithms/gather.cpp
   algorithms/pair.cpp
   algorithms/pairwise.cpp
   algorithms/reduction.cpp

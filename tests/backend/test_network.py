@@ -74,6 +74,7 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, lar
         ("all_to_all", "pairwise exchange"),
         ("broadcast", "chain"),
         ("gather", "one sender at a time"),
+        ("reduce", "pairwise reduction and one sender at a time"),
     }
 
 

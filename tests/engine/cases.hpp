@@ -52,7 +52,8 @@ inline std::vector<Subject> subjects_for(int size) {
       {"all_reduce by chain", CallKind::kAllReduce, all_reduce_by_chain},
       {"all_reduce by doubling", CallKind::kAllReduce, reduce_by_doubling},
       {"barrier by doubling", CallKind::kBarrier, reduce_by_doubling},
-      {"gather in turns", CallKind::kGather, gather_in_turns}};
+      {"gather in turns", CallKind::kGather, gather_in_turns},
+      {"reduce pairwise", CallKind::kReduce, reduce_pairwise}};
   if (size == 1) {
     for (Subject& subject : subjects) subject.algorithm = alone;
   } else if (size == 2) {

@@ -27,7 +27,8 @@ TEST_CASE("every algorithm is right on 64 and 256 ranks") {
     Job job(size, Path::kNetwork, size);
     for (const Subject& subject : subjects_for(size)) {
       const bool has_shares = subject.algorithm == algorithms::reduce_in_two_steps ||
-                              subject.algorithm == algorithms::all_reduce_pairwise;
+                              subject.algorithm == algorithms::all_reduce_pairwise ||
+                              subject.algorithm == algorithms::reduce_pairwise;
       const Case test = Case{subject, size,
                              has_shares   ? size + 7u
                              : size == 64 ? 9u

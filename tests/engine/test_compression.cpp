@@ -97,6 +97,17 @@ TEST_CASE("a frame that is damaged on its way fails the call, and names its send
   }
 }
 
+TEST_CASE("the blocks of int8 lie in the same places at any rate of the link") {
+  const Span data{nullptr, 8 << 20};
+  const Call call{{CallKind::kAllReduce, 0}, data, data, {}, {}, kSum, nullptr, 4};
+  for (const int size : {2, 3}) {
+    for (double rate = 1e7; rate < 1e10; rate *= 1.37) {
+      const Topology topology{in_blocks(size, 1), false, 1 << 19, rate, Compression::kInt8};
+      CHECK(choose(call, 0, topology).piece_bytes % (32 * sizeof(float)) == 0);
+    }
+  }
+}
+
 TEST_CASE("the codec follows from the setting, the link and the call") {
   const auto codec = [](Compression setting, double rate, size_t bytes, Kernel kernel = kSum,
                         int per_machine = 1) {

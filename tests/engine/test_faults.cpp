@@ -211,6 +211,16 @@ TEST_CASE("a time-out of a schedule for a switch names the missing rank alone") 
   }
 }
 
+TEST_CASE("a time-out of a doubling names the missing rank, and not those that wait for it") {
+  Job job(17, Path::kNetwork, 1);
+  const Case test{{"barrier", CallKind::kBarrier, algorithms::reduce_by_doubling}, 17, 0};
+  job.in_threads([&](Rank& rank) {
+    if (rank.members.rank() == 11) return;
+    rank.start(test, std::chrono::seconds(2));
+    CHECK(contains(rank.finish(), "waiting for rank 11."));
+  });
+}
+
 TEST_CASE("a time-out of a pairwise all-to-all has the missing rank among those it names") {
   Job job(8, Path::kNetwork, 1);
   const Case test{{"all_to_all", CallKind::kAllToAll, algorithms::exchange_pairwise}, 8, 200};

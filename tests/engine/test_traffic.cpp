@@ -26,9 +26,9 @@ Call call_of(CallKind kind, int size, size_t bytes, bool can_fold = true) {
   Call call{{kind, 0}};
   call.kernel = kCombine;
   call.kernel.can_fold = can_fold;
-  if (kind == CallKind::kAllReduce || kind == CallKind::kBroadcast) {
+  if (kind == CallKind::kAllReduce || kind == CallKind::kReduce || kind == CallKind::kBroadcast) {
     call.input = call.output = whole;
-    if (kind == CallKind::kBroadcast) call.signature.root = size / 2 + 1;
+    if (kind != CallKind::kAllReduce) call.signature.root = size / 2 + 1;
     return call;
   }
   call.inputs = split_evenly(whole, size);
@@ -102,7 +102,11 @@ TEST_CASE("a machine's link carries what the formulas say") {
       check_busiest(traffic_of(call_of(CallKind::kAllReduce, n, S, false), layout),
                     exchanged + gathered);
       check_busiest(traffic_of(call_of(CallKind::kBroadcast, n, n << 18), layout), n << 18);
-      if (k == 1) break;
+      if (k == 1) {
+        const Traffic reduced = traffic_of(call_of(CallKind::kReduce, n, S), layout);
+        CHECK(reduced.received[n / 2 + 1] == 2 * gathered);
+        break;
+      }
 
       const Traffic folded = traffic_of(call_of(CallKind::kAllReduce, n, S), layout);
       check_busiest(folded, !layout.is_consecutive() ? exchanged + gathered : m == 2 ? S : 2 * S);
@@ -153,19 +157,18 @@ TEST_CASE("a small call takes one step on up to 16 ranks, and then one for each 
   }
 }
 
-TEST_CASE("the root of a large gather has asked at most two ranks that are not done") {
+TEST_CASE("the root of a large gather asks for two pieces at a time") {
   constexpr int kSize = 8;
-  Call call = call_of(CallKind::kGather, kSize, kSize << 20);
+  Call call = call_of(CallKind::kGather, kSize, kSize * (960 << 10));
   call.signature.root = 3;
   const Topology topology{in_blocks(kSize, 1), false, 512 << 10, kGigabit};
-  long asked = 0, outstanding = 0, most = 0;
-  for_each_step(call, topology, 3, [&](const Step& step, long bytes) {
-    asked += sends(step);
-    outstanding += sends(step) ? 1 << 20 : step.kind == Step::kReceive ? -bytes : 0;
-    most = std::max(most, outstanding);
+  int asked = 0, most = 0;
+  for_each_step(call, topology, 3, [&](const Step& step, size_t) {
+    asked += sends(step) - (step.kind == Step::kReceive);
+    most = std::max(most, asked);
   });
-  CHECK(asked == kSize - 1);
-  CHECK(most <= (1 << 20) + (48 << 10));
+  CHECK(asked == 0);
+  CHECK(most == 2);
 }
 
 TEST_CASE("pieces grow with the link's rate, up to the setting") {

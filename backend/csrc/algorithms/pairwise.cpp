@@ -153,6 +153,60 @@ bool reduce_scatter_pairwise(const Call& call, Position here, size_t round, Step
   return round + 1 < most_pieces(call.inputs, here);
 }
 
+// The root asks for each piece with an empty message, unless that is all of a rank's part.
+bool gather_in_turns(const Call& call, Position here, size_t round, Steps& steps) {
+  const int root = call.signature.root;
+  if (here.rank != root) {
+    const size_t pieces = here.pieces_in(call.inputs[root].size);
+    if (pieces > 1) receive(steps, {}, root);
+    send(steps, call.inputs[root].piece(round, here.piece_bytes), root);
+    return round + 1 < pieces;
+  }
+  const size_t peers = here.size - 1;
+  const auto ask = [&](size_t turn) {
+    const int peer = here.after(1 + turn % peers);
+    const size_t pieces = here.pieces_in(call.outputs[peer].size);
+    if (pieces > 1 && turn / peers < pieces) send(steps, {}, peer);
+  };
+  for (size_t turn = 0; round == 0 && turn < kPiecesInFlight; ++turn) ask(turn);
+  for (size_t turn = 0; turn < peers; ++turn) {
+    const int peer = here.after(1 + turn);
+    if (round < here.pieces_in(call.outputs[peer].size))
+      receive(steps, call.outputs[peer].piece(round, here.piece_bytes), peer);
+    ask(round * peers + turn + kPiecesInFlight);
+  }
+  steps.push_back({Step::kCopy, 0, call.inputs[root].piece(round, here.piece_bytes),
+                   call.outputs[root].piece(round, here.piece_bytes)});
+  return round + 1 < most_pieces(call.outputs, here);
+}
+
+// Only the root has room for results. So each round reduces one piece of every share, and the root
+// then asks for those in turn.
+bool reduce_pairwise(const Call& call, Position here, size_t round, Steps& steps) {
+  if (round == 0) call_the_roll(here, steps);
+  const size_t share_bytes = bytes_of_share(call, here.size);
+  const auto piece_of = [&](Span whole, int owner) {
+    return whole.piece(owner, share_bytes).piece(round, here.piece_bytes);
+  };
+  const auto part = [&](int owner) { return piece_of(call.input, owner); };
+  reduce_in_turns(part, piece_of(call.output, here.rank), here, 0, steps);
+
+  const int root = call.signature.root;
+  if (here.rank == root) {
+    for (int turn = 1; turn < here.size + int{kPiecesInFlight}; ++turn) {
+      if (const int asked = turn - int{kPiecesInFlight}; asked > 0)
+        receive(steps, piece_of(call.output, here.after(asked)), here.after(asked));
+      if (turn < here.size) send(steps, {}, here.after(turn));
+    }
+  } else {
+    // Receiving the request first would replace the current piece.
+    steps.push_back({Step::kAwait, root});
+    steps.push_back({Step::kSend, root});
+    receive(steps, {}, root);
+  }
+  return round + 1 < here.pieces_in(share_bytes);
+}
+
 bool all_gather_by_ring(const Call& call, Position here, size_t round, Steps& steps) {
   if (round == 0) call_the_roll(here, steps);
   const Span own = call.inputs[here.rank];

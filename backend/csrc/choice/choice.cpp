@@ -15,6 +15,10 @@ constexpr size_t kPieceOnSlowLink = 48 << 10;
 // On a faster link a piece lasts this long, which hides the latency and the cost of a message.
 constexpr double kSecondsInPiece = 400e-6;
 
+// Two ranks flood no port. But long pieces are late to start a codec's pipeline, and leave one of
+// two links idle while the other catches up.
+constexpr double kPairsPieceIsLonger = 2.5;
+
 // Up to here, a message to every peer at once costs less than several latencies in a row.
 constexpr int kMostRanksAtOnce = 16;
 
@@ -98,14 +102,20 @@ bool is_worth_doubling(const Call& call, const Topology& topology) {
          2 * size * call.input.size <= std::min(kOneStepBytes, topology.largest_piece);
 }
 
+// In whole pages, so that int8's blocks, and with them its results, do not depend on the rate.
+size_t piece_for_link(const Topology& topology) {
+  constexpr size_t kPage = 4 << 10;
+  const size_t bytes = topology.link_rate * kSecondsInPiece;
+  return std::max(kPieceOnSlowLink, bytes - bytes % kPage);
+}
+
 // The algorithm is null where a direct one does not flood a port.
 std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology,
                                                 Codec codec) {
   const Layout& layout = topology.layout;
   // What counts is a piece's size on the wire, which only a lossy codec can promise.
   const size_t shrinkage = codec == Codec::kInt8 ? call.word_bytes : is_lossy(codec) ? 2 : 1;
-  const size_t piece =
-      shrinkage * std::max<size_t>(kPieceOnSlowLink, topology.link_rate * kSecondsInPiece);
+  const size_t piece = shrinkage * piece_for_link(topology);
   const auto floods = [&](size_t bytes) { return bytes * layout.most_on_a_machine() > 2 * piece; };
   switch (call.signature.kind) {
     case CallKind::kBarrier:
@@ -124,6 +134,10 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
         return {all_reduce_by_chain, piece};
       }
       return {all_reduce_pairwise, piece};
+    case CallKind::kReduce:
+      if (!floods(call.input.size)) break;
+      // The root's port gets results, and the next round's first pieces too.
+      return {reduce_pairwise, piece / 2};
     case CallKind::kAllGather:
       if (!floods(total_bytes(call.outputs))) break;
       return {all_gather_by_ring, piece};
@@ -154,6 +168,8 @@ Choice choose(const Call& call, int rank, const Topology& topology) {
   if (topology.crosses_a_switch()) {
     std::tie(choice.algorithm, choice.piece_bytes) =
         choose_for_switch(call, topology, choice.codec);
+  } else if (topology.layout.machines() > 1) {
+    choice.piece_bytes = kPairsPieceIsLonger * piece_for_link(topology);
   }
   choice.piece_bytes = piece_within(topology, choice.piece_bytes);
   if (!choice.algorithm) {
@@ -175,6 +191,7 @@ const char* Choice::name() const {
       {gather_in_turns, "one sender at a time"},
       {exchange_pairwise, "pairwise exchange"},
       {reduce_scatter_pairwise, "pairwise reduction"},
+      {reduce_pairwise, "pairwise reduction and one sender at a time"},
       {all_gather_by_ring, "ring"},
       {all_reduce_pairwise, "pairwise reduction and ring"},
       {all_reduce_by_chain, "running result along a chain"}};

@@ -69,6 +69,7 @@ void CallCheck::check_notices() {
       throw CommunicationError(notice.content.substr(sizeof header));
     } else {
       compare(notice.peer, header);
+      stalled_in_[notice.peer] = header.call;
     }
   }
 }
@@ -78,6 +79,16 @@ void CallCheck::announce_stall() {
   for (int peer = 0; peer < members_.size(); ++peer) {
     if (peer != members_.rank()) members_.notify(peer, encode(header_for(peer, 0), ""));
   }
+}
+
+std::vector<int> CallCheck::silent_peers() const {
+  std::vector<int> silent;
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    const auto notice = stalled_in_.find(peer);
+    const bool is_stalled = notice != stalled_in_.end() && notice->second == number_;
+    if (peer != members_.rank() && !is_stalled) silent.push_back(peer);
+  }
+  return silent;
 }
 
 CallCheck::Side CallCheck::own_side(int peer) const {

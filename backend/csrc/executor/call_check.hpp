@@ -5,6 +5,8 @@
 // the other for the root. So a rank that is stalled tells all others which call it is in.
 #pragma once
 
+#include <map>
+
 #include "base/call.hpp"
 #include "transports/transport.hpp"
 
@@ -25,6 +27,8 @@ class CallCheck {
 
   // Once in a call, however often it is asked to.
   void announce_stall();
+  // The peers that have not said that they are stalled in this call.
+  std::vector<int> silent_peers() const;
 
  private:
   struct Label {
@@ -51,6 +55,7 @@ class CallCheck {
   const Call* call_ = nullptr;
   uint32_t number_ = 0;
   bool has_announced_ = false;
+  std::map<int, uint32_t> stalled_in_;  // By peer, the call of its latest notice.
   std::array<Signature, 256> recent_{};
   std::vector<Notice> early_notices_;  // About calls that this rank has not made yet.
 };

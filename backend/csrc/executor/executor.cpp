@@ -55,7 +55,7 @@ void Executor::step_until_finished() {
     if (!wait.pause(moved)) continue;
     check_.check_notices();
     if (wait.waited() >= kStalledAfter) check_.announce_stall();
-    wait.check_for(late_peers());
+    wait.check_for(late_peers(wait.has_timed_out()));
   }
 }
 
@@ -290,7 +290,7 @@ void Executor::combine(Span output) {
 }
 
 // Also those of the round's later steps, so that a time-out names all that are missing.
-std::vector<int> Executor::late_peers() {
+std::vector<int> Executor::late_peers(bool has_timed_out) {
   std::vector<int> late;
   const auto expect_from = [&](int peer) {
     if (peer == members_.rank()) return;
@@ -304,6 +304,10 @@ std::vector<int> Executor::late_peers() {
     return late;
   }
   const Step& blocked = steps_[next_step_];
+  // The peer of a doubling may only be waiting for another. Not before the time-out, because a
+  // silent rank may also have finished the call and exited.
+  if (blocked.kind == Step::kAppend && has_timed_out) late = check_.silent_peers();
+  if (!late.empty()) return late;
   if (blocked.kind == Step::kReduce) {
     for (int peer = 0; peer < members_.size(); ++peer) expect_from(peer);
   } else if (blocked.kind != Step::kReceive) {

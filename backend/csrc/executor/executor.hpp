@@ -47,7 +47,7 @@ class Executor final : private Landing {
   void combine(Span output);
   Coding coding() const { return {choice_.codec, call_->word_bytes, call_->kernel.floats}; }
   const Message* next_message(int peer, size_t bytes);
-  std::vector<int> late_peers();
+  std::vector<int> late_peers(bool has_timed_out);
 
   Members& members_;
   Transport& transport_;
