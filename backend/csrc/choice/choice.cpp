@@ -25,8 +25,8 @@ constexpr int kMostRanksAtOnce = 16;
 constexpr size_t kLeastCompressedBytes = 64 << 10;
 // Below this lie losses and metrics, which should stay exact, and there is little to gain.
 constexpr size_t kLeastLossyBytes = 256 << 10;
-// In bytes a second. One core of a small board keeps well ahead of a gigabit link, and not of 2.5.
-constexpr double kFastestLinkToCompress = 160e6;
+// In bytes a second, just above gigabit. A slow core could not keep well ahead of the next rate up.
+constexpr double kFastestLinkToCompress = 135e6;
 
 size_t total_bytes(const Spans& spans) {
   size_t bytes = 0;

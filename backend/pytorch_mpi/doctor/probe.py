@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytorch_mpi import mpi_installation
+from pytorch_mpi import mpi_installation, settings
 from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.launch import machine, protocol
 
@@ -65,6 +65,9 @@ def _measure(device: str) -> None:
     import torch
     import torch.distributed as dist
 
+    settings.read()  # A bad value must show before it is replaced.
+    # The pattern would flatter a codec, and a lossy one would fail the check.
+    os.environ["PYTORCH_MPI_COMPRESSION"] = "off"
     dist.init_process_group("mpi")
     rank, size = dist.get_rank(), dist.get_world_size()
     pattern = torch.arange(_ELEMENTS, device=device, dtype=torch.float32) % 251
