@@ -67,6 +67,17 @@ TEST_CASE("frames are as short as the values allow, and noise goes as it is") {
   CHECK(frame_of(coder, span_of(noise), kExact).empty());
 }
 
+TEST_CASE("rows of different scales shrink nearly as well as rows of one") {
+  std::mt19937 random(6);
+  codecs::Coder coder;
+  Floats values = normal_floats((12 << 10) + 5, random);
+  const size_t of_one_scale = frame_of(coder, span_of(values), kExact).size();
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = std::ldexp(values[i], int(i / 768) * 13 - 110);
+  CHECK(frame_of(coder, span_of(values), kExact).size() < 1.02 * of_one_scale);
+  CHECK(have_same_bits(as_received(coder, values, kExact), values));
+}
+
 TEST_CASE("a lossy frame is within its bound, and loses nothing a second time") {
   std::mt19937 random(3);
   codecs::Coder coder;

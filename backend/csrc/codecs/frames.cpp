@@ -28,18 +28,41 @@ std::optional<Head> head_of(Span frame) {
   return head.check == head.right_check() ? std::optional(head) : std::nullopt;
 }
 
-// Whether a sample of the bytes, of which each is `step` after the last, repeats values clearly
-// more often than noise does. It costs far less than finding out by compressing.
-bool is_promising(const std::byte* bytes, size_t count, size_t step = 1) {
+// How many times as often as in noise two bytes are equal, in a sample of `byte_at(0)` to
+// `byte_at(count - 1)`. It costs far less than finding out by compressing.
+template <typename ByteAt>
+double repetition(size_t count, ByteAt byte_at) {
   constexpr size_t kSamples = 256;
   // Odd, so as not to meet the same column of a matrix each time.
   const size_t gap = count / kSamples | 1;
   std::array<uint16_t, 256> seen{};
   size_t samples = 0, equal_pairs = 0;
   for (size_t i = 0; i < count; i += gap, ++samples)
-    equal_pairs += seen[static_cast<uint8_t>(bytes[i * step])]++;
-  const size_t pairs = samples * (samples - 1) / 2;
-  return 2 * equal_pairs * seen.size() > 3 * pairs;
+    equal_pairs += seen[static_cast<uint8_t>(byte_at(i))]++;
+  return samples < 2 ? 0 : 2.0 * equal_pairs * seen.size() / (samples * (samples - 1));
+}
+
+// Each byte is `step` after the last.
+bool is_promising(const std::byte* bytes, size_t count, size_t step = 1) {
+  return repetition(count, [&](size_t i) { return bytes[i * step]; }) > 1.5;
+}
+
+// A lossless frame ends with the levels of its last plane. They are zero where they do not help,
+// as among values of one scale, or among many zeros.
+size_t lossless_bytes(size_t piece_bytes, size_t count) {
+  return piece_bytes + divide_up(count, kBytesInLevel);
+}
+
+void take_out_levels(std::byte* plane, size_t count, std::byte* levels) {
+  find_levels(plane, count, levels);
+  const auto levelled = [&](size_t i) {
+    return static_cast<int>(plane[i]) - static_cast<int>(levels[i / kBytesInLevel]);
+  };
+  if (repetition(count, levelled) > 1.1 * repetition(count, [&](size_t i) { return plane[i]; })) {
+    add_levels(plane, count, levels, -1);
+  } else {
+    std::fill_n(levels, divide_up(count, kBytesInLevel), std::byte{0});
+  }
 }
 
 bool has_promising_plane(Span piece, size_t word_bytes) {
@@ -70,12 +93,13 @@ std::optional<Span> Coder::encode(Span piece, const Coding& coding, Span room) {
   const size_t count = piece.size / word_bytes;
   Head head{static_cast<uint32_t>(piece.size), coding.codec, word_bytes, 0};
 
-  Span planes = scratch(piece.size);
+  Span planes = scratch(lossless_bytes(piece.size, count));
   if (is_lossy(coding.codec) && quantize(piece, coding, planes.data)) {
     planes.size = quantized_bytes(coding.codec, count);
   } else if (has_promising_plane(piece, word_bytes)) {
     head.codec = Codec::kLossless;
     split(piece.data, word_bytes, count, planes.data, count);
+    take_out_levels(planes.data + piece.size - count, count, planes.data + piece.size);
   } else {
     return std::nullopt;
   }
@@ -106,14 +130,19 @@ bool Coder::decode(Span frame, const Coding& coding, Span piece) {
   if (!is_exact && !is_as_asked) return false;
 
   const size_t count = piece.size / head->word_bytes;
-  const Span planes = scratch(is_exact ? piece.size : quantized_bytes(coding.codec, count));
+  const Span planes =
+      scratch(is_exact ? lossless_bytes(piece.size, count) : quantized_bytes(coding.codec, count));
   const Span body = frame.slice(sizeof(Head), SIZE_MAX);
   if (!decompressor_) decompressor_.reset(allocated(ZSTD_createDCtx()));
   if (ZSTD_decompressDCtx(decompressor_.get(), planes.data, planes.size, body.data, body.size) !=
       planes.size)
     return false;
-  is_exact ? join(planes.data, count, piece.data, head->word_bytes, count)
-           : restore(planes.data, coding, piece);
+  if (is_exact) {
+    add_levels(planes.data + piece.size - count, count, planes.data + piece.size, 1);
+    join(planes.data, count, piece.data, head->word_bytes, count);
+  } else {
+    restore(planes.data, coding, piece);
+  }
   return true;
 }
 

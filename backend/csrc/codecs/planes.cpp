@@ -60,4 +60,21 @@ void join(const std::byte* planes, size_t stride, std::byte* words, size_t word_
   if (word_bytes == 8) join_words<uint64_t>(planes, stride, words, count);
 }
 
+void find_levels(const std::byte* plane, size_t count, std::byte* levels) {
+  for (size_t at = 0; at < count; at += kBytesInLevel) {
+    const uint16_t length = std::min(kBytesInLevel, count - at);
+    uint16_t sum = 0;
+    for (size_t i = 0; i < length; ++i) sum += static_cast<uint8_t>(plane[at + i]);
+    *levels++ = static_cast<std::byte>(sum / length);
+  }
+}
+
+void add_levels(std::byte* plane, size_t count, const std::byte* levels, int sign) {
+  for (size_t at = 0; at < count; at += kBytesInLevel) {
+    const uint8_t level = sign * static_cast<int>(*levels++);
+    for (size_t i = at; i < std::min(at + kBytesInLevel, count); ++i)
+      plane[i] = static_cast<std::byte>(static_cast<uint8_t>(plane[i]) + level);
+  }
+}
+
 }  // namespace pytorch_mpi::codecs

@@ -19,4 +19,11 @@ void split(const std::byte* words, size_t word_bytes, size_t count, std::byte* p
 void join(const std::byte* planes, size_t stride, std::byte* words, size_t word_bytes,
           size_t count);
 
+// The rows of a gradient differ in scale. Taking each stretch's *level*, its mean, from a plane of
+// exponents leaves them closer together.
+constexpr size_t kBytesInLevel = 128;
+void find_levels(const std::byte* plane, size_t count, std::byte* levels);
+// `sign` is 1 or -1. The sums wrap round.
+void add_levels(std::byte* plane, size_t count, const std::byte* levels, int sign);
+
 }  // namespace pytorch_mpi::codecs
