@@ -28,7 +28,7 @@ PARTS = {
     "loss": (Cluster(2),),
 }
 # Short calls get more samples, and training steps fewer.
-_SAMPLES = {"gradients": 9, "noise": 9, "fast-links": 60, "steps": 4, "loss": 0}
+_SAMPLES = {"gradients": 9, "noise": 9, "fast-links": 60, "steps": 9, "loss": 0}
 
 
 def describe(rows: list[Json]) -> str:

@@ -86,6 +86,8 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     cluster.run(folder, HERE / "ranks.py", json.dumps(plan), folder / "results")
 
     results: Json = json.loads((folder / "results").read_text())
+    if cluster.rate:
+        results["queue"] = cluster.queue
     if name == names.SHAPED and shutil.which("iperf3"):
         results["link_bytes_per_second"] = link_speed(cluster.on_first_host(folder))
     if plan["extras"]:

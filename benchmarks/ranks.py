@@ -42,12 +42,15 @@ def time_overhead(groups: Groups, samples: int) -> Json:
 
 
 def time_half_precision(groups: Groups, samples: int) -> Json:
-    loops = {}
+    loops, refills = {}, []
     for dtype in ("float32", "bfloat16", "float16"):
         case = Case("all_reduce", dtype, (16 << 20) * getattr(torch, dtype).itemsize)
         loops[dtype] = timing.loop_of(case.call_on(groups[OURS]))
         contenders.require_right(case, {OURS: loops[dtype]})
-    return timing.time_interleaved(loops, samples, 4 * SECONDS_PER_SAMPLE)
+        refills.append(case.refill())
+    most_calls = min(each.most_calls for each in refills)
+    refill = timing.Refill(lambda: [each.restore() for each in refills], most_calls)
+    return timing.time_interleaved(loops, samples, 4 * SECONDS_PER_SAMPLE, refill)
 
 
 def peak_memory() -> int:

@@ -87,7 +87,7 @@ def test_a_stored_line_gives_the_released_json_with_bandwidths_as_in_nccl_tests(
     outcome = jobs.finish(jobs.start([*jobs.mpirun(3), *STORED_RANK, *words])).succeeded()
     report = json.loads(outcome.stdout)
     assert report.keys() >= {"backend", "device", "ranks", "hosts", "torch", "samples", "results"}
-    assert (report["ranks"], report["hosts"]) == (3, 1)
+    assert (report["ranks"], report["hosts"], report["compression"]) == (3, 1, "auto")
     # 250 elements do not divide among three ranks, and become 252.
     expected = dict.fromkeys(["all_gather", "reduce_scatter", "all_to_all"], (1008, 2 / 3))
     expected |= {"all_reduce": (1000, 4 / 3), "broadcast": (1000, 1), "reduce": (1000, 1)}

@@ -125,6 +125,9 @@ def test_lossy_sums_are_close_and_alike_on_all_ranks(tmp_path, simulator, hosts)
         share = torch.empty(length // size, dtype=dtype)
         reduce_scatter_single(share, inputs[rank], op, group)
         check(share, exact.chunk(size)[rank])
+        dist.reduce(inputs[rank], size - 1, op, group)
+        if rank == size - 1:
+            check(inputs[rank], exact)
 
     for dtype, operation, length in [
         (torch.float32, "SUM", 60_000),

@@ -11,6 +11,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from pytorch_mpi import settings
 from pytorch_mpi.bench import cases, options, table, timing
 
 _SECONDS_PER_SAMPLE = 0.05
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> bool:
         "hosts": len(set(hosts)),
         "torch": str(torch.__version__),
         "samples": args.samples,
+        "compression": settings.compression() if args.backend == "mpi" else "off",
     }
     prints_table = dist.get_rank() == 0 and not args.json
     if prints_table:
