@@ -16,6 +16,12 @@ marks = [
     pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch was built without CUDA"),
     pytest.mark.usefixtures("cuda_runtime"),
 ]
+with_kernels = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(
+        stand_in.is_needed or not torch.version.cuda, reason="only a real GPU runs kernels"
+    ),
+]
 
 
 def variables(wait, **more):

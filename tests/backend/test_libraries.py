@@ -4,6 +4,7 @@ import importlib.util
 import re
 import sys
 
+import guides
 import jobs
 import pytest
 import torch
@@ -14,13 +15,12 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="the libraries are missing"),
 ]
 
-GUIDE = (jobs.HERE.parents[1] / "docs/guides/libraries.md").read_text()
 ON_OURS = r"pytorch-mpi rank (\d): all_reduce on cpu"
 
 
 def run_guide(folder, name, *options, **variables):
     """Return the output of one process and of the guide's command. Each has a folder of its own."""
-    source, command = re.search(rf"(?s)(# {name}\n.*?)```\n\n```sh\n(.*?)\n```", GUIDE).groups()
+    source, command = guides.find(name)
     commands = {
         "alone": "python " + command[command.index(name) :],
         "job": command.replace(name, " ".join([*options, name])),
@@ -42,28 +42,15 @@ def without_mpi4py(folder):
 
 
 def test_trainer_with_lora(tmp_path):
-    from safetensors.torch import load_file
-
     run_guide(tmp_path, "lora.py")
-    alone, job = (
-        load_file(tmp_path / way / "lora/adapter_model.safetensors") for way in ("alone", "job")
-    )
-    # These start as zeros.
-    alone, job = (
-        torch.cat([each[key] for key in alone if "lora_B" in key]) for each in (alone, job)
-    )
-    assert (job - alone).norm() < 0.01 * alone.norm()
+    guides.assert_same_adapters(tmp_path)
 
 
 def test_tensor_parallel_generation(tmp_path):
-    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from transformers import AutoTokenizer
 
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
-    config = LlamaConfig(vocab_size=50_258, num_hidden_layers=2, initializer_range=0.5, **sizes)
     for way in ("alone", "job"):
-        torch.manual_seed(0)
-        LlamaForCausalLM(config).save_pretrained(tmp_path / way / "my-llama")
+        guides.small_llama(vocabulary=50_258).save_pretrained(tmp_path / way / "my-llama")
         AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(
             tmp_path / way / "my-llama"
         )

@@ -19,6 +19,7 @@ from mpiforge.config.variants import load_config
 REPOSITORY = Path(__file__).resolve().parents[2]
 KIT = Path("build/gpu-kit.tar.xz")
 MOST_BYTES = 50 << 20
+SOURCES = ["backend", "tests/backend", "docs/guides/libraries.md"]
 PYTHON_TOOLS = ["numpy==2.*", "pip", "pytest==9.*", "scikit-build-core==0.11.*"]
 # The backend must link the C++ runtime that the machine's PyTorch has loaded.
 LEFT_OUT = ["lib/libstdc++*", "lib/libgcc_s*", "lib/*.a", "share/doc", "share/man", "conda-meta"]
@@ -54,7 +55,7 @@ def add_python_tools(folder: Path) -> None:
 
 
 def add_sources(root: Path) -> None:
-    listing = ["git", "ls-files", "-z", "-co", "--exclude-standard", "backend", "tests/backend"]
+    listing = ["git", "ls-files", "-z", "-co", "--exclude-standard", *SOURCES]
     for name in subprocess.check_output(listing, cwd=REPOSITORY, text=True).split("\0")[:-1]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(REPOSITORY / name, root / name)
