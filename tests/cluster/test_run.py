@@ -244,6 +244,19 @@ def test_modules_and_settings_that_differ_between_hosts_draw_a_warning(cluster, 
     ]
 
 
+def test_a_host_that_lacks_a_shell_script_draws_a_warning_but_not_for_settings(cluster, node1):
+    for host in cluster.hosts:
+        host.path("runs").mkdir(exist_ok=True)
+        host.path("runs/start.sh").write_text(". runs/rates.sh; echo runs/seen.json")
+    for host in cluster.hosts[:2]:
+        host.path("runs/rates.sh").write_text("RATE=1")
+    node1.path("runs/seen.json").write_text("{}")
+    done = node1.pytorch_mpi("run", "--hostfile=hosts", "bash", "runs/start.sh")
+    assert re.findall("(?m)^warning: .*", succeeded(done).stderr) == [
+        "warning: node3: it does not have node1's version of runs/rates.sh"
+    ]
+
+
 def test_the_store_listens_only_on_the_jobs_network(cluster, node1):
     source = """
 import subprocess, torch.distributed as dist

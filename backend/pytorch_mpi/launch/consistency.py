@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pytorch_mpi.findings import Finding, sanitize
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import machine, survey
+from pytorch_mpi.launch import machine, own_files, survey
 from pytorch_mpi.launch.survey import Node
 
 _MOST_FILES_NAMED = 5
@@ -68,29 +68,31 @@ def compare_files(
             yield Finding(node.name, "files", cause, copy, "warning")
 
 
-def compare_own_files(
+def find_stale(
     launcher: Node, nodes: Sequence[Node], files: Sequence[Path]
-) -> Iterator[Finding]:
+) -> dict[Node, list[Path]]:
     """A host may lack a settings file, since often only rank 0 reads or writes one."""
     names = list(map(str, files))
     ours = machine.digest_files(names)
-    # Another release's agent would not know the request.
-    release = launcher.machine.builds.get(machine.OWN_CODE)
-    asked = (node for node in nodes if node.machine.builds.get(machine.OWN_CODE) == release)
-    requests = {node: {"digest": names} for node in asked if files and node is not launcher}
-    for node, answer in survey.ask(requests).items():
-        stale = [
+    asked = (node for node in nodes if node is not launcher and node.has_release_of(launcher))
+    answers = survey.ask({node: {"digest": names} for node in asked if files})
+    return {
+        node: [
             file
             for file, own, theirs in zip(files, ours, answer["digests"], strict=True)
-            if own != theirs and (theirs or file.suffix == ".py")
+            if own != theirs and (theirs or not own_files.is_settings(file))
         ]
-        if stale:
-            shown = [sanitize(os.path.relpath(file)) for file in stale[:_MOST_FILES_NAMED]]
-            more = f" and {len(stale) - len(shown)} more files" * (len(stale) > len(shown))
-            yield Finding(
-                node.name,
-                "files",
-                f"it does not have {launcher.name}'s version of {', '.join(shown)}{more}",
-                f"Add --sync, or copy each there, as with `{copy_command(stale[0], node.host)}`.",
-                "warning",
-            )
+        for node, answer in answers.items()
+    }
+
+
+def report_stale(launcher: Node, node: Node, files: Sequence[Path]) -> Finding:
+    shown = [sanitize(os.path.relpath(file)) for file in files[:_MOST_FILES_NAMED]]
+    more = f" and {len(files) - len(shown)} more files" * (len(files) > len(shown))
+    return Finding(
+        node.name,
+        "files",
+        f"it does not have {launcher.name}'s version of {', '.join(shown)}{more}",
+        f"Add --sync, or copy each there, as with `{copy_command(files[0], node.host)}`.",
+        "warning",
+    )

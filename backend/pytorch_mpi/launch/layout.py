@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import consistency, link_trials, machine, network, protocol
+from pytorch_mpi.launch import consistency, link_trials, network, protocol
 from pytorch_mpi.launch.links import Link
 from pytorch_mpi.launch.network import Network
 from pytorch_mpi.launch.survey import Node
@@ -63,9 +63,7 @@ def make(launcher: Node, ranks: dict[Node, int], network_options: NetworkOptions
         )
 
     known = Link(dict(zip(nodes, common.network, strict=True)))
-    # Another release's agent would not know the requests.
-    releases = {node.machine.builds.get(machine.OWN_CODE) for node in everyone}
-    if network_options.is_set_by_hand or len(releases) > 1:
+    if network_options.is_set_by_hand or not all(map(launcher.has_release_of, everyone)):
         choice = link_trials.take_only(known, network_options.transport)
     else:
         choice = link_trials.choose(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 MAX_FILES = 2000
 _MAX_BYTES = 4 << 20
-SETTINGS = (".yaml", ".yml", ".json", ".toml")
+_SETTINGS = (".yaml", ".yml", ".json", ".toml")
 # Of a line for the shell.
 _WORD = re.compile(r"[\w./-]+")
 _MODULE_NAME = re.compile(r"[^\W\d]\w{0,99}(\.[^\W\d]\w{0,99}){0,9}")
@@ -26,7 +26,7 @@ def find(command: Sequence[str], script: str | None) -> list[Path]:
     for file in _named_in([str(own), *words], (".sh", ".bash")):
         with suppress(OSError):
             words += _WORD.findall(os.fsdecode(file.read_bytes()))
-    named = _named_in(words, (".py", ".sh", ".bash", *SETTINGS))
+    named = _named_in(words, (".py", ".sh", ".bash", *_SETTINGS))
     scripts = [each for each in named if each.suffix == ".py"] + [own] * _is_small_file(own)
     modules = [name for flag, name in itertools.pairwise(words) if flag == "-m"]
     roots = [each.resolve().parent for each in scripts] + [Path.cwd(), *_own_search_path()]
@@ -41,6 +41,10 @@ def find(command: Sequence[str], script: str | None) -> list[Path]:
             found[file] = None
             waiting += _imported_by(file, roots)
     return [file for file in found if file != own]
+
+
+def is_settings(file: Path) -> bool:
+    return file.suffix in _SETTINGS
 
 
 def _named_in(words: Sequence[str], suffixes: Sequence[str]) -> list[Path]:

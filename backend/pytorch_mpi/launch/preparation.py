@@ -110,11 +110,12 @@ def _compare_files(
     of_settings: list[Finding] = []
     if not has_faults(found) and any(node is not launcher for node in nodes):
         files = own_files.find(job.program.command, job.program.script)
-        code = [file for file in files if file.suffix not in own_files.SETTINGS]
-        found += consistency.compare_own_files(launcher, nodes, code)
-        # These stay warnings, since such a file may be one that the job writes.
-        settings = [file for file in files if file.suffix in own_files.SETTINGS]
-        of_settings += consistency.compare_own_files(launcher, nodes, settings)
+        for node, stale in consistency.find_stale(launcher, nodes, files).items():
+            if code := [file for file in stale if not own_files.is_settings(file)]:
+                found.append(consistency.report_stale(launcher, node, code))
+            # These stay warnings, since such a file may be one that the job writes.
+            if settings := list(filter(own_files.is_settings, stale)):
+                of_settings.append(consistency.report_stale(launcher, node, settings))
     if not job.is_synced:
         return found + of_settings
     remedy = (

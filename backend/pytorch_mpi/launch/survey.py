@@ -14,7 +14,7 @@ from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts.host import is_ipv6
 from pytorch_mpi.launch import connection_errors, interfaces, ports
 from pytorch_mpi.launch.connection import Connection, close_all
-from pytorch_mpi.launch.machine import Machine
+from pytorch_mpi.launch.machine import OWN_CODE, Machine
 from pytorch_mpi.launch.protocol import Message
 
 # Each takes two of the usual 1,024 file descriptors, and mpirun needs its own.
@@ -33,6 +33,10 @@ class Node:
     @property
     def name(self) -> str:
         return self.host.name
+
+    def has_release_of(self, other: "Node") -> bool:
+        """Another release's agent may not know our requests."""
+        return self.machine.builds.get(OWN_CODE) == other.machine.builds.get(OWN_CODE)
 
     def lost(self) -> CommandError:
         return CommandError(

@@ -118,5 +118,6 @@ def _run(
             errors.seek(0)
             raise CommandError(
                 f"rsync could not copy {root}: {sanitize(os.fsdecode(errors.read(2000)))}",
-                "Check that you may write to that folder there, and that its disk has room.",
+                "Check that you may read that folder here and write to it there, and that its "
+                "disk there has room.",
             )
