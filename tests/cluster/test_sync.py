@@ -173,6 +173,20 @@ def test_another_system_is_refused_with_its_install_line(cluster, node1, work):
     assert not cluster.hosts[2].path("runs").exists()
 
 
+def test_rsync_is_lent_once_and_again_if_that_copy_is_not_whole(cluster, node1, work):
+    host = cluster.hosts[1]
+    lent = host.path(".cache/pytorch-mpi/rsync/rsync")
+    with without_rsync(host):
+        succeeded(sync(node1))
+        whole, written_at = lent.read_bytes(), lent.stat().st_mtime_ns
+        succeeded(sync(node1))
+        assert lent.stat().st_mtime_ns == written_at
+        lent.write_bytes(whole[:1000])
+        (work / "new").write_text("text")
+        succeeded(sync(node1))
+    assert (lent.read_bytes(), contents(host)) == (whole, {"new": "text"})
+
+
 def test_two_hosts_with_only_ssh_become_nodes_and_train(cluster, node1, work):
     for name in ("train_ddp.py", "checkpoints.py"):
         shutil.copy(node1.path(name), work)

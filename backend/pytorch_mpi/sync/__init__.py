@@ -108,7 +108,7 @@ def _copy_to(
     existing = "overwrite" if overwrite else "keep" if is_behind else "update"
     try:
         program = "rsync"
-        if not there.has_rsync and len(there.shared) < len(trees):
+        if there.rsync is None and len(there.shared) < len(trees):
             program = remote.lend_rsync(host, here, there)
         for tree in trees:
             if tree.root in there.shared:

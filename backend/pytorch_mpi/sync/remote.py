@@ -20,15 +20,16 @@ from pytorch_mpi.sync.files import Tree
 
 _ANSWER_SECONDS = 60
 _MARK = "@pytorch-mpi"
+_LENT = '"$HOME"/.cache/pytorch-mpi/rsync'
 _DESCRIBE = f"""
 tell() {{ printf '\\n{_MARK} %s\\n' "$*"; }}
 release=$(. /etc/os-release && echo "$ID $VERSION_ID")
 jetson=$(sed -n 's/^# \\(R[0-9]*\\) .*/ for Jetson Linux \\1/p' /etc/nv_tegra_release 2>/dev/null)
 tell system "$release$jetson on $(uname -m)"
 tell clock "$(date +%s)"
-command -v rsync >/dev/null && tell rsync yes
+own=$(command -v rsync) && tell rsync "$(cksum <"$own")"
+[ -f {_LENT}/rsync ] && tell lent "$(cksum <{_LENT}/rsync)"
 """
-_LENT = '"$HOME"/.cache/pytorch-mpi/rsync'
 # These belong with the host's own dynamic loader.
 _OF_GLIBC = re.compile(r"lib(c|m|dl|pthread|rt|resolv)\.so")
 
@@ -37,7 +38,9 @@ class Description(NamedTuple):
     system: str
     # Its clock minus ours, at least. The answer took some time to come.
     clock_offset: float
-    has_rsync: bool
+    # The checksums of its own rsync and of the one that it was lent, if it has them.
+    rsync: str | None
+    lent_rsync: str | None
     # The roots that are the very same folders as here.
     shared: set[Path]
     # Those of the environment, if that is among the trees.
@@ -67,7 +70,8 @@ def describe(host: Host | None, trees: Sequence[Tree], mark: str) -> Description
     return Description(
         sanitize(facts["system"][0]),
         int(facts["clock"][0]) - asked_at,
-        "rsync" in facts,
+        facts["rsync"][0] if "rsync" in facts else None,
+        facts["lent"][0] if "lent" in facts else None,
         {trees[int(index)].root for index in facts.get("shared", ())},
         {Path(name).stem for name in facts.get("package", ())},
     )
@@ -78,12 +82,16 @@ def lend_rsync(host: Host, here: Description, there: Description) -> str:
     remedy = "Install it there, as with `sudo apt install rsync`."
     if there.system != here.system:
         raise CommandError("it has no rsync", remedy)
+    command = f"env LD_LIBRARY_PATH={_LENT} {_LENT}/rsync"
+    if there.lent_rsync and there.lent_rsync == here.rsync:
+        return command
     program = shutil.which("rsync") or "rsync"
     linked = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
     libraries = re.findall(r"(?m)^\s*(\S+) => (/.*) \(0x", linked)
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
-        for name, path in [("rsync", program), *libraries]:
+        # The program comes last, so that a host which has all of it has its libraries too.
+        for name, path in [*libraries, ("rsync", program)]:
             if not _OF_GLIBC.match(name):
                 tar.add(path, name)
     try:
@@ -93,7 +101,7 @@ def lend_rsync(host: Host, here: Description, there: Description) -> str:
     if done.returncode:
         said = sanitize(os.fsdecode(done.stderr))
         raise CommandError(f"it has no rsync, and cannot take ours ({said})", remedy)
-    return f"env LD_LIBRARY_PATH={_LENT} {_LENT}/rsync"
+    return command
 
 
 def _run(host: Host | None, line: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
