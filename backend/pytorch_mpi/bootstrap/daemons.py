@@ -10,7 +10,6 @@ import shutil
 import socket
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
 from pytorch_mpi import mpi_installation
 from pytorch_mpi.bootstrap.adoption import own_interface
@@ -19,6 +18,7 @@ from pytorch_mpi.bootstrap.meeting import Meeting, checked
 from pytorch_mpi.bootstrap.planning import Plan
 from pytorch_mpi.launch import mpirun as launcher
 from pytorch_mpi.launch import protocol
+from pytorch_mpi.launch.dialects import OPEN_MPI_4, OPEN_MPI_5, Dialect
 from pytorch_mpi.launch.mpirun import Mpirun
 from pytorch_mpi.launch.protocol import Message
 
@@ -26,36 +26,20 @@ from pytorch_mpi.launch.protocol import Message
 _PASSED_ON = re.compile(r"PATH|HOME|LD_LIBRARY_PATH|PYTHON(PATH|HOME|USERBASE)")
 _COUNTS = {"ess_base_vpid": r"\d{1,6}", "ess_base_num_procs": r"\d{1,6}"}
 _CONTACT = r";tcp://[\d.,]+:[\d,:]+"
-
-
-class _Dialect(NamedTuple):
-    daemon: str
-    flag: str
-    interfaces: str
-    remote_shell: str
-    # What a daemon needs from mpirun's command line, and what each value must look like.
-    settings: dict[str, str]
-
-
-_OPEN_MPI_4 = _Dialect(
-    "orted",
-    "--mca",
-    "oob_tcp_if_include",
-    "plm_rsh",
-    _COUNTS
-    | {
+# What a daemon needs from mpirun's command line, and what each value must look like.
+_SETTINGS = {
+    OPEN_MPI_4: {
+        **_COUNTS,
         "ess_base_jobid": r"\d{1,10}",
         "orte_node_regex": r"[\w\[][\w\[\].,:@()-]*",
         "orte_hnp_uri": rf"\d{{1,10}}\.0{_CONTACT}",
     },
-)
-_OPEN_MPI_5 = _Dialect(
-    "prted",
-    "--prtemca",
-    "prte_if_include",
-    "plm_ssh",
-    _COUNTS | {"ess_base_nspace": r"\w[\w.-]*@0", "prte_hnp_uri": rf"\w[\w.-]*@0\.0{_CONTACT}"},
-)
+    OPEN_MPI_5: {
+        **_COUNTS,
+        "ess_base_nspace": r"\w[\w.-]*@0",
+        "prte_hnp_uri": rf"\w[\w.-]*@0\.0{_CONTACT}",
+    },
+}
 
 
 def find_mpirun() -> Mpirun:
@@ -68,7 +52,7 @@ def find_mpirun() -> Mpirun:
 
 def start(here: Meeting, mpirun: Mpirun, plan: Plan, on_failure: ExitStack) -> Keeper:
     """Call it on each machine's leader."""
-    dialect = _dialect_of(mpirun)
+    dialect = mpirun.dialect
     interface = own_interface(plan.addresses[here.rank]).name
     if here.rank == 0:
         command = _mpirun_command(mpirun, plan, interface)
@@ -92,13 +76,13 @@ def start(here: Meeting, mpirun: Mpirun, plan: Plan, on_failure: ExitStack) -> K
 
 
 def daemon_command(mpirun: Mpirun, settings: Message, interface: str) -> list[str]:
-    dialect = _dialect_of(mpirun)
+    dialect = mpirun.dialect
     if settings.get("daemon") != dialect.daemon:
         raise RuntimeError(
             f"This host has Open MPI {mpirun.version}, and rank 0's has another series. Install "
             "the same packages on every host."
         )
-    values = {name: checked(settings.get(name), form) for name, form in dialect.settings.items()}
+    values = {name: checked(settings.get(name), form) for name, form in _SETTINGS[dialect].items()}
     folders = [Path(mpirun.path).parent, Path(mpirun.path).resolve().parent, *os.get_exec_path()]
     if not (program := shutil.which(dialect.daemon, path=os.pathsep.join(map(str, folders)))):
         raise RuntimeError(
@@ -106,11 +90,11 @@ def daemon_command(mpirun: Mpirun, settings: Message, interface: str) -> list[st
         )
     options = _options(dialect, {"ess": "env", **values, dialect.interfaces: interface})
     # orted does not know that option.
-    return [program, *(_as_root() if dialect is _OPEN_MPI_5 else ()), *options]
+    return [program, *(_as_root() if dialect is OPEN_MPI_5 else ()), *options]
 
 
 def _mpirun_command(mpirun: Mpirun, plan: Plan, interface: str) -> list[str]:
-    dialect = _dialect_of(mpirun)
+    dialect = mpirun.dialect
     # mpirun would use ssh to reach itself under any other name.
     hosts = [socket.gethostname() if a == plan.addresses[0] else a for a in plan.addresses]
     words = [mpirun.path, "-n", str(len(hosts)), "--host", ",".join(hosts), "--map-by", "seq"]
@@ -124,7 +108,7 @@ def _mpirun_command(mpirun: Mpirun, plan: Plan, interface: str) -> list[str]:
     return [*words, *_as_root(), *_options(dialect, settings), "/bin/sh", "-c", PLACEHOLDER]
 
 
-def _options(dialect: _Dialect, settings: dict[str, str]) -> list[str]:
+def _options(dialect: Dialect, settings: dict[str, str]) -> list[str]:
     return [word for item in settings.items() for word in (dialect.flag, *item)]
 
 
@@ -132,15 +116,11 @@ def _as_root() -> list[str]:
     return ["--allow-run-as-root"] if os.geteuid() == 0 else []
 
 
-def _dialect_of(mpirun: Mpirun) -> _Dialect:
-    return _OPEN_MPI_4 if mpirun.version.startswith(("3.", "4.")) else _OPEN_MPI_5
-
-
 def _await_text(here: Meeting, path: Path) -> str:
     here.wait(path.exists, lambda: "mpirun to start its daemons")
     return os.fsdecode(path.read_bytes())
 
 
-def _settings_in(line: str, dialect: _Dialect) -> Message:
+def _settings_in(line: str, dialect: Dialect) -> Message:
     given = dict(re.findall(r'-(?:prte)?mca (\w+) "?([^" \n]+)', line))
-    return {"daemon": dialect.daemon} | {name: given.get(name) for name in dialect.settings}
+    return {"daemon": dialect.daemon} | {name: given.get(name) for name in _SETTINGS[dialect]}

@@ -14,6 +14,7 @@ from pytorch_mpi import mpi_installation
 from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.launch import daemon_shield, machine, rank
 from pytorch_mpi.launch.connection import SSH_OPTIONS, is_in_slurm_job
+from pytorch_mpi.launch.dialects import OPEN_MPI_4, OPEN_MPI_5, Dialect
 from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.network import Network
 from pytorch_mpi.launch.protocol import JOB_VARIABLE, LINKS_VARIABLE, PLACEMENT_VARIABLE
@@ -29,6 +30,10 @@ class Mpirun(NamedTuple):
     version: str
     # The user's variables that it must not see.
     conflicting_variables: Sequence[str] = ()
+
+    @property
+    def dialect(self) -> Dialect:
+        return OPEN_MPI_4 if self.version.startswith(("3.", "4.")) else OPEN_MPI_5
 
 
 def find(given: str | None = None) -> Mpirun:
@@ -139,12 +144,7 @@ def _daemon_options(mpirun: Mpirun, layout: Layout) -> list[str]:
             "Set each one's Port in ~/.ssh/config, and leave port= out of the host file.",
         )
     ssh_options = " ".join([*SSH_OPTIONS, *(f"-p{port}" for port in ports if port)])
-    if mpirun.version.startswith(("3.", "4.")):
-        flag, prefix, include, ssh = "--mca", "OMPI_MCA", "oob_tcp_if_include", "plm_rsh"
-        runtime, daemon = "orte", "orted"
-    else:
-        flag, prefix, include, ssh = "--prtemca", "PRTE_MCA", "prte_if_include", "plm_ssh"
-        runtime, daemon = "prte", "prted"
+    runtime, daemon, flag, prefix, include, ssh = mpirun.dialect
     # Up to Open MPI 5.0.7 a list works, and a subnet does not always.
     if re.match(r"[34]\.|5\.0\.[0-7](?!\d)", mpirun.version):
         interfaces = ",".join(dict.fromkeys(each.name for each in layout.control_network))
@@ -159,7 +159,7 @@ def _daemon_options(mpirun: Mpirun, layout: Layout) -> list[str]:
         beside_mpirun = shutil.which(daemon, path=Path(mpirun.path).parent) or daemon
         shield = f"{sys.executable} -I {daemon_shield.__file__} {beside_mpirun}"
         settings[f"{runtime}_launch_agent"] = shield
-    chosen = (item for item in settings.items() if f"{prefix}_{item[0]}" not in os.environ)
+    chosen = (item for item in settings.items() if prefix + item[0] not in os.environ)
     return [word for name, value in chosen for word in (flag, name, value)]
 
 
