@@ -27,7 +27,7 @@ void throw_if_failed_behind_callers_back() {
   if (const auto cause = runtime::why_success_is_forbidden()) {
     C10_THROW_ERROR(DistBackendError,
                     *cause +
-                        " That call had already returned, so what the GPU has computed since "
+                        "\nThat call had already returned, so what the GPU has computed since "
                         "is wrong. Start again from the last checkpoint.");
   }
 }
