@@ -52,7 +52,7 @@ for way in mpi:host mpi:stream gloo:host; do
 done
 
 # The doctor has just run, and the other tests that are left out need namespaces.
-step tests.txt python -m pytest tests/backend/test_cuda_*.py -v \
+step tests.txt python -m pytest tests/backend/test_{cuda_*,training}.py -v -m cuda \
   -k 'not doctor and not across_hosts and not as_slow_as_the_link and not on_a_jetson'
 tail -n 1 "$results/tests.txt"
 
