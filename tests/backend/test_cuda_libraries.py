@@ -22,6 +22,8 @@ def run_guide(folder, wait, name, *arguments):
     """Return the output of one process and of the job. Each has a folder of its own."""
     script = folder / name
     script.write_text(guides.find(name)[0])
+    # Lightning imports it, and the machine's may be for another MPI than the kit's.
+    (folder / "mpi4py.py").write_text("raise ImportError")
     # Each worker has a torchrun of its own, so that both have the local rank 0.
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -81,6 +81,8 @@ def assert_trained_like_one_process(model, dtype, precision=None, **options):
 
 
 def mesh(device, *shape, names=None):
+    if device == "cuda":
+        torch.cuda.init()  # Otherwise the mesh gives each local rank a GPU of its own.
     return dist.device_mesh.init_device_mesh(device, shape, mesh_dim_names=names)
 
 

@@ -26,8 +26,8 @@ failed=()
 step() {
   local name=$1 started=$SECONDS
   shift
-  # Whatever hangs, the script ends within eight minutes.
-  timeout --kill-after=5 "$((SECONDS < 460 ? 460 - SECONDS : 1))" "$@" >"$results/$name" || failed+=("$name")
+  # Whatever hangs, the script ends within eight minutes. Interrupted, pytest still reports.
+  timeout --signal=INT --kill-after=15 "$((SECONDS < 460 ? 460 - SECONDS : 1))" "$@" >"$results/$name" || failed+=("$name")
   echo "$name: $((SECONDS - started)) s"
 }
 
