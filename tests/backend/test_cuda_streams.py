@@ -1,6 +1,8 @@
 """Who waits for whom. Each of the backend's stream waits has a test here that fails without it."""
 
+import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -207,6 +209,25 @@ def test_nothing_that_waits_for_the_whole_gpu_can_deadlock_a_call(wait):
         for group, tensor in zip((dist.group.WORLD, dist.new_group()), tensors, strict=True):
             dist.all_reduce(tensor, group=group)
         assert all(holds(tensor, 2) for tensor in tensors)
+
+
+@streams_wait
+def test_no_stream_waits_for_a_thread_that_needs_the_gil():
+    """An extension may hold the GIL while it waits for that stream."""
+    warm_up()
+    is_freeing, may_go_on, on_gpu = threading.Event(), threading.Event(), full(5, 1)
+    make_late(1)
+    on_cpu = torch.ones(5)
+    if dist.get_rank() == 0:
+        weakref.finalize(on_cpu, lambda: is_freeing.set() or may_go_on.wait(10))
+    dist.all_reduce(on_cpu, async_op=True)
+    del on_cpu
+    assert dist.get_rank() == 1 or is_freeing.wait(10)
+    dist.all_reduce(on_gpu)
+    has_result = torch.cuda.current_stream().query()
+    may_go_on.set()
+    assert has_result or dist.get_rank() == 1
+    assert holds(on_gpu, 2)
 
 
 @in_each_mode(2)

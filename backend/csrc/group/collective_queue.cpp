@@ -352,7 +352,10 @@ void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
   // If it can, the pass goes before the caller wakes, whose next call may then let a stream wait.
   const bool has_gpu_tensors =
       job.call.device.is_cuda() && job.call.kind.type != c10d::OpType::BARRIER;
-  if (!job.has_future() && !has_gpu_tensors) job.host_waits.release();
+  if (job.host_waits && !job.has_future() && !has_gpu_tensors) {
+    const bool has_tensors = !job.call.inputs.empty() || !job.call.outputs.empty();
+    job.host_waits = has_tensors ? freeing_gate().enter() : Gate::Pass();
+  }
   job.settle(std::move(error));
   is_executing_.store(false, std::memory_order_relaxed);
   job.mpi_pass.release();

@@ -11,12 +11,23 @@ Gate& host_waiting_gate() {
   return gate;
 }
 
+Gate& freeing_gate() {
+  static Gate& gate = *new Gate;
+  return gate;
+}
+
 bool may_queue_on(c10::Device device) {
   if (!device.is_cuda()) return false;
   TORCH_CHECK(cuda_driver::has_counters(),
               "PYTORCH_MPI_DEVICE_WAIT is \"stream\", which needs NVIDIA's driver for CUDA 11.7 or "
               "later. Unset the variable.");
-  return host_waiting_gate().is_empty();
+  if (!host_waiting_gate().is_empty()) return false;
+  // It takes microseconds, unless this very thread has the GIL.
+  constexpr std::chrono::milliseconds kPatience{50};
+  for (Backoff backoff; !freeing_gate().is_empty(); backoff.pause()) {
+    if (backoff.waited() >= kPatience) return false;
+  }
+  return true;
 }
 
 void fail_behind_callers_back(const std::exception_ptr& error) {

@@ -9,6 +9,9 @@ namespace pytorch_mpi {
 // Passes are held by the operations that the host waits for, until our threads have let go of them.
 // Those may yet call CUDA, so no stream may start to wait meanwhile: see queued_copies.hpp.
 Gate& host_waiting_gate();
+// Entered in its place by a thread that has only to drop a finished call's CPU tensors. That takes
+// the GIL, which a caller may hold while it waits for a stream.
+Gate& freeing_gate();
 bool may_queue_on(c10::Device device);
 
 // The program has gone on with a result that never came, so nothing that it does can be trusted.
