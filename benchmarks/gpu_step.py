@@ -5,14 +5,16 @@ Usage: pytorch-mpi run --hostfile HOSTS benchmarks/gpu_step.py
 
 import copy
 import statistics
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from training import training_loop, warm_up_and_check
 
 from pytorch_mpi import cuda_startup, settings
-from pytorch_mpi.bench.timing import Loop, loop_of, time_interleaved
+from pytorch_mpi.bench.timing import time_interleaved
 
 WIDTH, HEADS, LAYERS = 512, 8, 8  # 25.2 million parameters.
 SEQUENCES, TOKENS = 32, 512
@@ -23,28 +25,10 @@ def backward(model: nn.Module, batch: torch.Tensor) -> None:
     (model(batch) - batch.roll(1, 1)).square().mean().backward()
 
 
-def training_loop(model: nn.Module, batch: torch.Tensor) -> Loop:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        backward(model, batch)
-        optimizer.step()
-
-    return loop_of(step, torch.cuda.synchronize)
-
-
 def sharded(model: nn.Sequential) -> nn.Module:
     for module in (*model, model):
         fully_shard(module)
     return model
-
-
-def require_same_gradients(name: str, model: nn.Module, reference: nn.Module) -> None:
-    for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        gradient = getattr(actual.grad, "full_tensor", lambda: actual.grad)()  # noqa: B023
-        if not (gradient - expected.grad).norm() <= 1e-3 * expected.grad.norm():
-            raise SystemExit(f"{name} gave wrong gradients.")
 
 
 def main() -> None:
@@ -64,13 +48,12 @@ def main() -> None:
         "FSDP2": sharded(copy.deepcopy(model)),
     }
     backward(model, batches.flatten(0, 1))
-    own = batches[dist.get_rank()]
-    loops = {name: training_loop(each, own) for name, each in models.items()}
+    on_own_batch = partial(backward, batch=batches[dist.get_rank()])
+    loop_for = partial(training_loop, backward=on_own_batch, finish=torch.cuda.synchronize)
+    loops = {name: loop_for(each) for name, each in models.items()}
     for name, loop in loops.items():
-        loop(1)
-        require_same_gradients(name, models[name], model)
-        loop(1)  # DDP's second step rebuilds the buckets.
-    loops["no communication"] = training_loop(model, own)
+        warm_up_and_check(name, loop, models[name], model)
+    loops["no communication"] = loop_for(model)
 
     times = time_interleaved(loops, SAMPLES, SECONDS_PER_SAMPLE)
     for name, samples in times.items() if dist.get_rank() == 0 else ():

@@ -1,6 +1,8 @@
 """A DistributedDataParallel step in which communication counts."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -24,12 +26,8 @@ def checked_steps(groups: dict[str, dist.ProcessGroup]) -> dict[str, Loop]:
     loops = {}
     for name, group in groups.items():
         parallel = DistributedDataParallel(copies[name], process_group=group)
-        loops[name] = _training_loop(parallel, batches[dist.get_rank()])
-        loops[name](1)
-        for actual, expected in zip(parallel.parameters(), model.parameters(), strict=True):
-            if (actual.grad - expected.grad).norm() > 1e-3 * expected.grad.norm():
-                raise SystemExit(f"{name} gave wrong gradients.")
-        loops[name](1)  # The second step rebuilds the buckets.
+        loops[name] = training_loop(parallel, partial(_backward, batch=batches[dist.get_rank()]))
+        warm_up_and_check(name, loops[name], parallel, model)
     return loops
 
 
@@ -37,12 +35,28 @@ def _backward(model: torch.nn.Module, batch: torch.Tensor) -> None:
     model(batch).square().mean().backward()
 
 
-def _training_loop(model: torch.nn.Module, batch: torch.Tensor) -> Loop:
+def training_loop(
+    model: torch.nn.Module,
+    backward: Callable[[torch.nn.Module], None],
+    finish: Callable[[], object] = lambda: None,
+) -> Loop:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     def step() -> None:
         optimizer.zero_grad()
-        _backward(model, batch)
+        backward(model)
         optimizer.step()
 
-    return loop_of(step)
+    return loop_of(step, finish)
+
+
+def warm_up_and_check(
+    name: str, loop: Loop, model: torch.nn.Module, reference: torch.nn.Module
+) -> None:
+    """The first step must give the gradients that `reference` has."""
+    loop(1)
+    for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        gradient = actual.grad.full_tensor() if hasattr(actual, "full_tensor") else actual.grad
+        if not (gradient - expected.grad).norm() <= 1e-3 * expected.grad.norm():
+            raise SystemExit(f"{name} gave wrong gradients.")
+    loop(1)  # DDP's second step rebuilds the buckets.
