@@ -27,6 +27,7 @@ set(with_tensors
   csrc/devices/queued_copies.cpp
   csrc/devices/staging.cpp
   csrc/group/agreement.cpp
+  csrc/group/callback_thread.cpp
   csrc/group/checks.cpp
   csrc/group/collective_queue.cpp
   csrc/group/context.cpp

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 
 import cuda_jobs
@@ -228,6 +228,38 @@ def test_no_stream_waits_for_a_thread_that_needs_the_gil():
     may_go_on.set()
     assert has_result or dist.get_rank() == 1
     assert holds(on_gpu, 2)
+
+
+@streams_wait
+@pytest.mark.parametrize("stuck_in", ["finalizer", "callback"])
+@pytest.mark.parametrize("receiver", [0, 1])
+def test_messages_move_while_python_holds_up_the_end_of_a_cpu_receive(stuck_in, receiver):
+    """Rank 0 is stuck as if a thread held the GIL. It does not wait for a send of its own."""
+    warm_up()
+    rank, message, total = dist.get_rank(), full(MIB, dist.get_rank()), full(5, 1)
+    may_go_on, was_released = threading.Event(), Future()
+
+    def get_stuck(*_):
+        was_released.set_result(may_go_on.wait(5))
+
+    make_late(1)
+    on_cpu = torch.ones(5)
+    if rank == 1:
+        dist.send(on_cpu, 0, tag=1)
+        time.sleep(0.3)
+    elif stuck_in == "callback":
+        dist.irecv(on_cpu, 1, tag=1).get_future().add_done_callback(get_stuck)
+    else:
+        weakref.finalize(on_cpu, get_stuck)
+        dist.irecv(on_cpu, 1, tag=1)
+        del on_cpu
+    work = dist.recv(message, 1 - rank) if rank == receiver else dist.isend(message, receiver)
+    dist.all_reduce(total)
+    assert holds(total, 2)
+    assert holds(message, 1 - receiver)
+    may_go_on.set()
+    assert rank == 1 or was_released.result(10)
+    assert rank == receiver or work.wait()
 
 
 @in_each_mode(2)

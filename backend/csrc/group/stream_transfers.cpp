@@ -178,6 +178,7 @@ void StreamTransfers::await_in_background(c10::intrusive_ptr<Work> transfer) {
 
 void StreamTransfers::await_each() {
   pthread_setname_np(pthread_self(), "mpi awaiting");
+  is_progress_thread = true;
   for (std::unique_lock lock(awaited_mutex_); !awaited_.empty(); awaited_.pop_front()) {
     Work& transfer = *awaited_.front().first;
     lock.unlock();

@@ -104,6 +104,7 @@ c10::intrusive_ptr<Work> TransferQueue::post(OperationKind kind, const at::Tenso
   {
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(handle->explain(failure_));
+    if (settings_.streams_wait && !callback_thread_) callback_thread_.emplace(settings_);
     if (!std::exchange(has_thread_, true)) {
       start_thread(settings_, [self = shared_from_this()] { self->progress_in_background(); });
     }
@@ -140,26 +141,25 @@ void TransferQueue::with_mailbox(Action action) {
     }
     ended = mailbox_.take_ended();
   }
-  std::vector<Gate::Pass> while_tensors_are_freed;
-  std::vector<c10::intrusive_ptr<Work>> handles;
+  if (ended.empty()) return;
+  const bool hands_over = is_progress_thread && callback_thread_;
+  SettledTransfers settled;
   for (const auto& each : ended) {
     auto& transfer = static_cast<TensorTransfer&>(*each);
     auto handle = std::move(transfer.handle);
     // A device's copy cannot be cancelled, so its memory must never become another tensor's.
     if (has_failed && transfer.device()) new auto(handle);
-    if (transfer.host_waits) while_tensors_are_freed.push_back(std::move(transfer.host_waits));
+    if (transfer.host_waits)
+      settled.while_tensors_are_freed.push_back(std::move(transfer.host_waits));
     transfer.drop_tensor();  // The handle has it too.
     const auto error =
         transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error) : nullptr;
     if (transfer.hooks.on_end) transfer.hooks.on_end(error);
-    handle->settle(error);
-    handles.push_back(std::move(handle));
+    handle->settle(error, hands_over ? callback_thread_->id() : std::this_thread::get_id());
+    settled.handles.push_back(std::move(handle));
   }
   ended.clear();
-  for (auto& handle : handles) {
-    handle->run_callbacks();
-    Work::retire(std::move(handle));
-  }
+  hands_over ? callback_thread_->finish(std::move(settled)) : settled.finish();
 }
 
 bool TransferQueue::poll() {
@@ -207,6 +207,7 @@ std::string TransferQueue::name_peer(int peer) const {
 
 void TransferQueue::progress_in_background() {
   pthread_setname_np(pthread_self(), "mpi transfers");
+  is_progress_thread = true;
   for (Backoff backoff; !runtime::mpi_gate().is_closed();) {
     if (std::unique_lock lock(mutex_); failure_ || mailbox_.is_idle()) {
       if (closed_) return;

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "executor/mailbox.hpp"
-#include "group/work.hpp"
+#include "group/callback_thread.hpp"
 #include "mpi/connection.hpp"
 
 namespace pytorch_mpi {
@@ -51,6 +51,7 @@ class TransferQueue : public std::enable_shared_from_this<TransferQueue> {
   std::condition_variable wake_thread_;
   Mailbox mailbox_;
   std::exception_ptr failure_;
+  std::optional<CallbackThread> callback_thread_;  // Only if streams wait.
   bool has_thread_ = false;
   bool closed_ = false;
 };

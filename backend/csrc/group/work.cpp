@@ -169,11 +169,11 @@ c10::intrusive_ptr<Future> Work::complete_future() {
   return future_;
 }
 
-void Work::settle(std::exception_ptr error) {
+void Work::settle(std::exception_ptr error, std::thread::id completer) {
   has_failed_ = error != nullptr;
   finish(std::move(error));
   const std::lock_guard lock(future_mutex_);
-  if (future_) completer_ = std::this_thread::get_id();
+  if (future_) completer_ = completer;
   settled_.store(true, std::memory_order_release);
 }
 

@@ -37,8 +37,8 @@ class Work : public c10d::Work {
   Tensors result() override = 0;
   c10::intrusive_ptr<Future> getFuture() override;
 
-  // Records the outcome. It runs no user code. The same thread then calls the next two.
-  void settle(std::exception_ptr error);
+  // Records the outcome. It runs no user code. The `completer` then calls the next two.
+  void settle(std::exception_ptr error, std::thread::id completer = std::this_thread::get_id());
   // Hold no lock for these, since they can take the GIL.
   void run_callbacks();
   static void retire(c10::intrusive_ptr<Work> work);
@@ -73,7 +73,7 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<Future> future_;  // Made on demand: most callers never ask.
   std::atomic<bool> has_future_{false};
   bool future_claimed_ = false;
-  // The thread that settled this is the one to run the callbacks, in its own order.
+  // Once this is settled, only that thread runs the callbacks, in its own order.
   std::optional<std::thread::id> completer_;
 };
 
