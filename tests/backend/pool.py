@@ -3,6 +3,7 @@
 Run as a script, this file is one rank of such a job.
 """
 
+import faulthandler
 import importlib
 import subprocess
 import sys
@@ -96,6 +97,7 @@ def serve(folder):
             module, function, arguments = tests.recv()
         except EOFError:
             return
+        faulthandler.dump_traceback_later(0.9 * jobs.PATIENCE)  # The log tells where a rank hung.
         try:
             getattr(importlib.import_module(module), function)(**arguments)
             tests.send(("passed", None))

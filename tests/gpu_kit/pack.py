@@ -20,7 +20,13 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 KIT = Path("build/gpu-kit.tar.xz")
 MOST_BYTES = 50 << 20
 SOURCES = ["backend", "tests/backend", "docs/guides/libraries.md"]
-PYTHON_TOOLS = ["numpy==2.*", "pip", "pytest==9.*", "scikit-build-core==0.11.*"]
+PYTHON_TOOLS = [
+    "numpy==2.*",
+    "pip",
+    "pytest==9.*",
+    "pytest-xdist==3.*",
+    "scikit-build-core==0.11.*",
+]
 # The backend must link the C++ runtime that the machine's PyTorch has loaded.
 LEFT_OUT = ["lib/libstdc++*", "lib/libgcc_s*", "lib/*.a", "share/doc", "share/man", "conda-meta"]
 
