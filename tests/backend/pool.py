@@ -47,7 +47,7 @@ class Pool:
                 time.sleep(0.05)
 
         for rank in self._ranks:
-            rank.send((module, function, arguments))
+            rank.send((module, function, arguments, patience))
         busy, skipped = list(self._ranks), None
         while busy:
             self._require_life(deadline)
@@ -94,10 +94,10 @@ def serve(folder):
         tests = listener.accept()
     while True:
         try:
-            module, function, arguments = tests.recv()
+            module, function, arguments, patience = tests.recv()
         except EOFError:
             return
-        faulthandler.dump_traceback_later(0.9 * jobs.PATIENCE)  # The log tells where a rank hung.
+        faulthandler.dump_traceback_later(0.9 * patience)  # The log tells where a rank hung.
         try:
             getattr(importlib.import_module(module), function)(**arguments)
             tests.send(("passed", None))
@@ -105,6 +105,7 @@ def serve(folder):
             tests.send(("skipped", skip.msg))
         except (Exception, pytest.fail.Exception):
             tests.send(("failed", traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":

@@ -263,6 +263,32 @@ def test_messages_move_while_python_holds_up_the_end_of_a_cpu_receive(stuck_in, 
 
 
 @in_each_mode(2)
+@pytest.mark.parametrize("second", ["receive", "batch"])
+def test_a_stuck_callback_holds_up_no_wait_for_another_receive(wait, second):
+    tensors = torch.zeros(5), torch.zeros(5)
+    may_go_on, was_released = threading.Event(), Future()
+    make_late(1)
+    if dist.get_rank() == 1:
+        for tag in (0, 1):
+            dist.send(torch.ones(5), 0, tag=tag)
+        return
+    first = dist.irecv(tensors[0], 1).get_future()
+    first.add_done_callback(lambda _: was_released.set_result(may_go_on.wait(5)))
+    if second == "batch":
+        dist.group.WORLD._start_coalescing(tensors[1].device)
+    work = dist.irecv(tensors[1], 1, tag=1)
+    if second == "batch":
+        work = dist.group.WORLD._end_coalescing(tensors[1].device)
+    future = work.get_future()
+    time.sleep(0.8)  # Other threads see both end.
+    work.wait()
+    may_go_on.set()
+    assert future.done()
+    assert holds(tensors[1], 1)
+    assert was_released.result(10)
+
+
+@in_each_mode(2)
 def test_a_receive_with_a_future_lets_a_larger_one_come_first(wait):
     small, large = full(5, dist.get_rank()), full(20 * MIB, dist.get_rank())
     if dist.get_rank() == 0:

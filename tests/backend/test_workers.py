@@ -55,12 +55,7 @@ def nothing_is_left(tmp_path, monkeypatch):
     deadline = time.monotonic() + 5
     while processes_with(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert processes_with(tmp_path) == {}
-    # What still goes away belongs to another job on this machine.
-    new, deadline = files_of_mpi() - before, time.monotonic() + 120
-    while new & files_of_mpi() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert new & files_of_mpi() == set()
+    assert (processes_with(tmp_path), files_of_mpi() - before) == ({}, set())
 
 
 def by_hand(script, ranks, size, **variables):

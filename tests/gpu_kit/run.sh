@@ -54,8 +54,9 @@ done
 # The doctor has just run, and the other tests that are left out need namespaces.
 # Most of a test's time goes into starting its ranks, so several run at once where there are cores.
 workers=$(($(nproc) / 3))
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 step tests.txt python -m pytest tests/backend/test_{cuda_*,training}.py -v -m cuda \
-  --disable-plugin-autoload -p xdist --dist worksteal -n $((workers < 6 ? workers : 6)) \
+  -p xdist --dist worksteal -n $((workers < 6 ? workers : 6)) \
   -k 'not doctor and not across_hosts and not as_slow_as_the_link and not on_a_jetson'
 tail -n 1 "$results/tests.txt"
 

@@ -37,9 +37,9 @@ struct CallbackThread::Inbox {
   bool is_closed = false;
 };
 
-CallbackThread::CallbackThread(const Settings& settings)
-    : inbox_(std::make_shared<Inbox>()),
-      id_(start_thread(settings, [inbox = inbox_] { inbox->serve(); })) {}
+CallbackThread::CallbackThread(const Settings& settings) : inbox_(std::make_shared<Inbox>()) {
+  start_thread(settings, [inbox = inbox_] { inbox->serve(); });
+}
 
 CallbackThread::~CallbackThread() {
   const std::lock_guard lock(inbox_->mutex);

@@ -26,14 +26,12 @@ class CallbackThread {
   // It does not wait for the thread, which may be this one, or need the GIL.
   ~CallbackThread();
 
-  std::thread::id id() const { return id_; }
   void finish(SettledTransfers transfers);
 
  private:
   struct Inbox;
 
   const std::shared_ptr<Inbox> inbox_;
-  const std::thread::id id_;
 };
 
 }  // namespace pytorch_mpi

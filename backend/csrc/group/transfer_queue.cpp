@@ -142,7 +142,6 @@ void TransferQueue::with_mailbox(Action action) {
     ended = mailbox_.take_ended();
   }
   if (ended.empty()) return;
-  const bool hands_over = is_progress_thread && callback_thread_;
   SettledTransfers settled;
   for (const auto& each : ended) {
     auto& transfer = static_cast<TensorTransfer&>(*each);
@@ -155,10 +154,12 @@ void TransferQueue::with_mailbox(Action action) {
     const auto error =
         transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error) : nullptr;
     if (transfer.hooks.on_end) transfer.hooks.on_end(error);
-    handle->settle(error, hands_over ? callback_thread_->id() : std::this_thread::get_id());
+    // A caller that waits for this one must not be held up by another's callback.
+    handle->settle(error, Work::Completer::kAnyThread);
     settled.handles.push_back(std::move(handle));
   }
   ended.clear();
+  const bool hands_over = is_progress_thread && callback_thread_;
   hands_over ? callback_thread_->finish(std::move(settled)) : settled.finish();
 }
 

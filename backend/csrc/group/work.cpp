@@ -169,11 +169,11 @@ c10::intrusive_ptr<Future> Work::complete_future() {
   return future_;
 }
 
-void Work::settle(std::exception_ptr error, std::thread::id completer) {
+void Work::settle(std::exception_ptr error, Completer completer) {
   has_failed_ = error != nullptr;
   finish(std::move(error));
   const std::lock_guard lock(future_mutex_);
-  if (future_) completer_ = completer;
+  if (future_ && completer == Completer::kThisThread) completer_ = std::this_thread::get_id();
   settled_.store(true, std::memory_order_release);
 }
 

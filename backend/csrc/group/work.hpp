@@ -37,8 +37,10 @@ class Work : public c10d::Work {
   Tensors result() override = 0;
   c10::intrusive_ptr<Future> getFuture() override;
 
-  // Records the outcome. It runs no user code. The `completer` then calls the next two.
-  void settle(std::exception_ptr error, std::thread::id completer = std::this_thread::get_id());
+  // Who may run the callbacks. Those of collectives have an order to keep.
+  enum class Completer { kThisThread, kAnyThread };
+  // Records the outcome. It runs no user code. The next two must follow.
+  void settle(std::exception_ptr error, Completer completer = Completer::kThisThread);
   // Hold no lock for these, since they can take the GIL.
   void run_callbacks();
   static void retire(c10::intrusive_ptr<Work> work);
