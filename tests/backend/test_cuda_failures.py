@@ -1,6 +1,7 @@
 """Peers that die or stay away, and a GPU that is stuck."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import cuda_jobs
@@ -160,3 +161,27 @@ def test_after_a_call_has_raised_no_copy_of_it_is_under_way():
         started = time.monotonic()
         torch.cuda.synchronize()
         assert time.monotonic() - started < 0.04
+
+
+@stand_in.required
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=on_ranks(2, "host", PYTORCH_MPI_DEVICE_PATH=path))
+        for path in ("staged", "direct")
+    ],
+)
+def test_after_a_call_has_raised_the_copy_of_its_own_share_has_ended(path):
+    """Rank 1 sends nothing, so that this is the root's only copy."""
+    group = dist.new_group()
+    if dist.get_rank() == 1:
+        with suppress(dist.DistBackendError):
+            dist.gather(full(0, 1), None, 0, group)
+        return
+    own, gathered = full(5, 1), [full(5, 0), full(5, 0)]
+    with stand_in.copies_taking(latency=0.3):
+        with pytest.raises(dist.DistBackendError, match="calls differ"):
+            dist.gather(own, gathered, 0, group)
+        started = time.monotonic()
+        torch.cuda.synchronize()
+        assert time.monotonic() - started < 0.15
