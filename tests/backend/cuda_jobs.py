@@ -32,6 +32,9 @@ def on_ranks(count, wait, **more):
     return pytest.mark.ranks(count, **variables(wait, **more))
 
 
+streams_wait = on_ranks(2, "stream")
+
+
 def in_each_mode(*counts):
     """Run the test's body on every rank of a job of each size and wait mode."""
     each = [(count, wait) for count in counts for wait in WAITS]
@@ -57,3 +60,10 @@ def make_late(rank, seconds=0.3):
     dist.barrier()
     if dist.get_rank() == rank:
         time.sleep(seconds)
+
+
+def warm_up():
+    """Pinning memory can wait for the GPU, so a group's first large call may."""
+    dist.all_reduce(full(2 * MIB, 0))
+    stall(0)
+    dist.barrier()
