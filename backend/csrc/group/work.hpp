@@ -75,7 +75,7 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<Future> future_;  // Made on demand: most callers never ask.
   std::atomic<bool> has_future_{false};
   bool future_claimed_ = false;
-  // Once this is settled, only that thread runs the callbacks, in its own order.
+  // If set, only this thread runs the callbacks, in its own order.
   std::optional<std::thread::id> completer_;
 };
 
