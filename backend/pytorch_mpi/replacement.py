@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,21 @@ _NCCL_VERSION = (2, 11, 4)
 _HAS_NCCL = dist.is_available() and dist.is_nccl_available()
 
 _announced: set[str] = set()
+
+
+class NamedBackends(NamedTuple):
+    """Which backend the program takes ours for, by the device of a tensor."""
+
+    cpu: str = "mpi"
+    accelerator: str = "mpi"
+
+
+def named_backends(backend: str | None) -> NamedBackends:
+    """Return ("nccl", "nccl") for "nccl". Of "cpu:gloo,cuda:nccl", only what is ours counts."""
+    ours = [(device, name) for device, _, name in _parts(backend) if name == "mpi" or _reason(name)]
+    cpu = [name for device, name in ours if device == "cpu"]
+    others = [name for device, name in ours if device != "cpu"]
+    return NamedBackends((cpu or others)[0], (others or cpu)[0])
 
 
 def translate(backend: str | None) -> str | None:

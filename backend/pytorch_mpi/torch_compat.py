@@ -32,7 +32,9 @@ _MODULES_WITH_COPIES = (
 Arguments = dict[str, Any]
 Original = Callable[..., Any]
 
-_group_timeout: ContextVar[timedelta] = ContextVar("pytorch_mpi_group_timeout")
+_new_group_options: ContextVar[tuple[timedelta, replacement.NamedBackends]] = ContextVar(
+    "pytorch_mpi_new_group_options"
+)
 
 
 class ProcessGroupMPI:
@@ -42,8 +44,9 @@ class ProcessGroupMPI:
     def create(ranks: Sequence[int]) -> object:
         from pytorch_mpi import world
 
-        timeout = _group_timeout.get(dist.default_pg_timeout)
-        return world.join(timeout).make_group(ranks, timeout)
+        defaults = dist.default_pg_timeout, replacement.NamedBackends()
+        timeout, named = _new_group_options.get(defaults)
+        return world.join(timeout).make_group(ranks, timeout, named)
 
 
 def is_mpi_available() -> bool:
@@ -167,11 +170,11 @@ def _make_group(original: Original, call: Arguments) -> Any:
         call["device_id"] = None
         if carrier:
             call["backend_options"] = None
-    token = _group_timeout.set(call["timeout"])
+    token = _new_group_options.set((call["timeout"], replacement.named_backends(name)))
     try:
         group, store = original(**call)
     finally:
-        _group_timeout.reset(token)
+        _new_group_options.reset(token)
     if carrier and store is not None:
         groups = dist.distributed_c10d._world
         groups.pg_map[group] = (name, store)

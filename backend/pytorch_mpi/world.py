@@ -20,6 +20,7 @@ from pytorch_mpi import (
     flight_recorder,
     launcher_detection,
     mpi_installation,
+    replacement,
     settings,
 )
 
@@ -71,7 +72,9 @@ class World:
         store = self._native.open_store(self._store_address, timeout)
         return dist.PrefixStore(f"default_pg_{self._stores_opened}", store)
 
-    def make_group(self, ranks: Sequence[int], timeout: timedelta) -> object:
+    def make_group(
+        self, ranks: Sequence[int], timeout: timedelta, named: replacement.NamedBackends
+    ) -> object:
         """Return a c10d backend for these ranks, or for all if none are given."""
         return self._native.make_group(
             ranks,
