@@ -30,7 +30,7 @@ from pytorch_mpi.launch import (
 )
 from pytorch_mpi.launch.layout import NetworkOptions
 from pytorch_mpi.launch.preparation import Job
-from pytorch_mpi.sync import HostResult, copy
+from pytorch_mpi.sync.copying import HostResult, copy
 
 
 def run(options: Namespace) -> int:

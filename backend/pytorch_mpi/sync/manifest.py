@@ -1,0 +1,95 @@
+"""The list that each host keeps of what sync has put there.
+
+It is a series of records that end in NUL, sorted by path. The first is HEADER. Each other one is
+
+    STAMP DIGEST [ORIGIN:DIGEST]...<tab>ABSOLUTE PATH
+
+STAMP holds the file's size, times and inode, and the file has the first DIGEST for as long as it
+has that stamp. The rest are the versions that sync knows of. There are two while a file is being
+replaced, so that either is recognised after a crash.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+HEADER = "pytorch-mpi manifest 1\t"
+# Below the home folder. XDG_CACHE_HOME is not used, since it differs between ssh and a login.
+FOLDER = ".cache/pytorch-mpi/sync"
+DIGEST_BYTES = 16
+FOLDER_DIGEST = "folder"
+
+# The origins. Sync has sent these bytes, has found them equal to the launcher's, or has found them
+# there at its first visit and cannot tell who wrote them.
+SENT, EQUAL, UNKNOWN = "sent", "equal", "unknown"
+
+State = Literal["synced", "changed", "unknown", "unlisted"]
+
+
+class Entry(NamedTuple):
+    stamp: str
+    digest: str
+    # By digest.
+    origins: dict[str, str]
+
+
+def states(paths: Sequence[str]) -> list[State]:
+    """Say how this host came by its copy of each absolute path.
+
+    synced: it is as sync left it. changed: it has been changed or removed here since. unknown: it
+    was here before the first sync, and has not changed since. unlisted: sync never put it here.
+    """
+    try:
+        # Hosts may share their home folder.
+        data = Path.home().joinpath(FOLDER, f"{os.uname().nodename}.manifest").read_bytes()
+    except (OSError, RuntimeError):
+        data = b""
+    header, *records = os.fsdecode(data).split("\0")
+    names = [(os.path.realpath(path), os.path.normpath(path)) for path in paths]
+    asked = {name for pair in names for name in pair}
+    entries = parse(r for r in records if header == HEADER and r.partition("\t")[2] in asked)
+    return [_state(next((n for n in pair if n in entries), ""), entries) for pair in names]
+
+
+def _state(path: str, entries: dict[str, Entry]) -> State:
+    if path not in entries or not entries[path].origins:
+        return "unlisted"
+    try:
+        digest = digest_link(os.readlink(path)) if Path(path).is_symlink() else digest_file(path)  # noqa: PTH115
+    except OSError:
+        return "changed"
+    origin = entries[path].origins.get(digest)
+    return "changed" if origin is None else "unknown" if origin == UNKNOWN else "synced"
+
+
+def parse(records: Iterable[str]) -> dict[str, Entry]:
+    entries = {}
+    for record in records:
+        facts, _, path = record.partition("\t")
+        stamp, digest, *versions = facts.split(" ")
+        origins = {}
+        for version in versions:
+            origin, _, known = version.partition(":")
+            origins[known] = origin
+        entries[path] = Entry(stamp, digest, origins)
+    return entries
+
+
+def format_record(path: str, entry: Entry) -> str:
+    versions = "".join(f" {origin}:{digest}" for digest, origin in entry.origins.items())
+    return f"{entry.stamp} {entry.digest}{versions}\t{path}"
+
+
+def digest_file(path: str) -> str:
+    """The same as `b2sum` gives, which every host has."""
+    digest = hashlib.blake2b(digest_size=DIGEST_BYTES)
+    with Path(path).open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digest_link(target: str) -> str:
+    return "link-" + hashlib.blake2b(os.fsencode(target), digest_size=DIGEST_BYTES).hexdigest()
