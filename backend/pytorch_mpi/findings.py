@@ -21,7 +21,7 @@ class Finding:
     severity: Literal["fault", "warning"] = "fault"
 
     def __str__(self) -> str:
-        return f"{self.host}: {self.cause}\n  {self.remedy}"
+        return f"{self.host}: {self.cause}" + f"\n  {self.remedy}" * bool(self.remedy)
 
     def as_warning(self) -> "Finding":
         return replace(self, severity="warning")

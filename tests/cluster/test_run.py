@@ -6,7 +6,7 @@ import re
 import shlex
 
 import pytest
-from testbed import succeeded
+from testbed import finish, succeeded, wait_until
 
 RANK_VARIABLES = ["LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"]
 AWKWARD = ["two words", "it's", '"so"', "$HOME", "`id`", ";", "*", "\\", "", "a\nb", "naïve"]
@@ -88,19 +88,70 @@ def test_the_environment_is_found_without_shell_set_up(cluster, node1, words):
     assert all(path.startswith(f"{cluster.prefix}/bin:") for path in column(ranks, "PATH"))
 
 
-def test_chosen_variables_are_forwarded_and_never_shown(cluster, node1):
-    env = {"HF_TOKEN": "first secret=$x'", "TORCH_LOGS": "+x", "UNASKED": "second secret"}
-    options = ["run", "--hostfile", "hosts", "-x", "HF_TOKEN", "--env", "MODE=third=secret"]
-    ranks = shown(node1.pytorch_mpi(*options, "show.py", *env, "MODE", env=env))
-    expected = env | {"UNASKED": None, "MODE": "third=secret"}
-    assert {name: ranks[2][name] for name in expected} == expected
+def test_exported_variables_reach_every_rank_but_secrets_and_the_hosts_own(cluster, node1):
+    sent = {"LR": "0.1", "MAX_TOKENS": "9", "EMPTY": "", "LONG": "long" * 30_000}
+    sent |= {"AWKWARD": " ".join(AWKWARD), "BYTES": os.fsdecode(b"\xff\xe9\n"), "HF_TOKEN": "$x'"}
+    kept = {"WANDB_API_KEY": "1", "DB": "sql://me:pw@db", "CUDA_VISIBLE_DEVICES": "", "LD_A": "1"}
+    words = ["--hostfile=hosts", "-x", "HF_*", "--env", "MODE=a=b", "--max-restarts=1", "sh", "-c"]
+    words += ['[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec python show.py "$@" >runs', "sh"]
+    bashrc = "cd /home/trainer; cp .bashrc kept; echo export LR=stale LD_A=its >>.bashrc"
+    with cluster.hosts[1].changed(bashrc, "cd /home/trainer; mv kept .bashrc"):
+        done = node1.pytorch_mpi("run", *words, *sent, *kept, "MODE", env=sent | kept)
+    succeeded(done)
+    nothing = dict.fromkeys(kept)
+    for host, own in zip(cluster.hosts, (kept, nothing | {"LD_A": "its"}, nothing), strict=True):
+        facts, expected = json.loads(host.path("runs").read_text()), sent | own | {"MODE": "a=b"}
+        assert {name: facts[name] for name in expected} == expected
+    assert re.findall(r"(?m)^warning: .*\n(?!  )", done.stderr) == [
+        "warning: node1: the other hosts do not get these secrets unless -x names them: "
+        "DB, WANDB_API_KEY\n"
+    ]
 
-    dry = succeeded(node1.pytorch_mpi(*options, "--dry-run", "show.py", env=env))
-    assert "-x HF_TOKEN" in dry.stdout
-    assert "secret" not in dry.stdout + dry.stderr
-    listing = succeeded(node1.pytorch_mpi(*options, "ps", "-eww", "-o", "args", env=env)).stdout
-    assert "prted" in listing
-    assert "first secret" not in listing
+
+def test_no_value_is_on_a_command_line_or_passes_through_mpirun(node1):
+    env = {"LR": "hidden1", "HF_TOKEN": "hidden2", "TORCH_LOGS": "hidden3"}
+    script = "ps -eww -o args; [ $RANK = 0 ] || ps eww -C prted; echo $LR | tr a-z A-Z"
+    options = ["--hostfile=hosts", "-x", "HF_TOKEN", "sh", "-c", script]
+    listing = succeeded(node1.pytorch_mpi("run", *options, env=env)).stdout
+    assert ("prted" in listing, listing.count("HIDDEN1"), "hidden" in listing) == (True, 3, False)
+    assert "-x LR" not in listing
+
+
+def test_bench_and_the_doctors_trial_get_exported_variables(cluster, node1):
+    """Each imports this module in place of PyTorch, and waits until all have noted the value."""
+    for host in cluster.hosts:
+        succeeded(host.run("mkdir", "runs"))
+        host.path("runs/torch.py").write_text(
+            "import os, time\nopen('runs/seen', 'w').write(os.environ['LR'])\ntime.sleep(600)"
+        )
+    for command in ("bench", "doctor"):
+        env = {"LR": command, "PYTHONPATH": "/home/trainer/runs"}
+        job = node1.start(node1.prefix / "bin/pytorch-mpi", command, "--hostfile=hosts", env=env)
+        for seen in (host.path("runs/seen") for host in cluster.hosts):
+            wait_until(lambda: seen.exists() and seen.read_text() == command, 120)  # noqa: B023
+        [launcher] = (n for n, line in node1.processes().items() if "bin/pytorch-mpi" in line)
+        node1.as_root(f"kill -HUP {launcher}")
+        finish(job)
+
+
+def test_a_host_with_an_agent_of_an_earlier_release_is_refused(cluster, node1):
+    responder = "lib/python3.??/site-packages/pytorch_mpi/launch/responder.py"
+    with cluster.hosts[2].edited_environment(f"sed -i 's/.protocol.: [^,]*,//' {responder}"):
+        done = node1.pytorch_mpi("run", "--hostfile=hosts", "show.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("error: node3: it has another release of pytorch-mpi")
+
+
+def test_packages_that_differ_draw_one_short_warning(cluster, node1):
+    site = "cd lib/python3.??/site-packages; mv sympy-*.dist-info sympy-0.1.dist-info"
+    edit = f"touch conda-meta/lib{{1..300}}-1-a.json; {site}"
+    with cluster.hosts[1].edited_environment(edit):
+        done = succeeded(node1.pytorch_mpi("run", "--hostfile=hosts", "true"))
+        # The wrong MASTER_ADDR spares the trial job.
+        report = node1.pytorch_mpi("doctor", "--hostfile=hosts", env={"MASTER_ADDR": "node3"})
+    warning = r"its packages differ from node1's: sympy is 0\.1, not .{,150}; and 297 more\n"
+    assert re.match(f"warning: node2: {warning}  Run .*\n(?!warning)", done.stderr)
+    assert re.search(warning, report.stdout)
 
 
 def test_a_users_random_py_does_not_break_the_launcher(cluster, node1):
@@ -109,11 +160,22 @@ def test_a_users_random_py_does_not_break_the_launcher(cluster, node1):
         assert len(shown(node1.pytorch_mpi("run", "--hostfile", "hosts", "show.py"))) == 3
 
 
-def test_the_line_that_dry_run_prints_runs(node1):
-    words = ["run", "--hostfile", "hosts", "--dry-run", "show.py", *AWKWARD]
-    line = succeeded(node1.pytorch_mpi(*words)).stdout
-    assert shlex.split(line)[0] == str(node1.prefix / "bin/mpirun")
-    assert column(shown(node1.run("bash", "-c", line)), "argv") == [AWKWARD] * 3
+def test_the_line_that_dry_run_prints_runs_and_shows_no_value(node1):
+    env = {
+        "LR": "hidden\n'1",
+        "HF_TOKEN": "hidden2",
+        "A_KEY": "hidden3",
+        "BASH_FUNC_f%%": "() { :\n}",
+    }
+    options = ["--hostfile=hosts", "-x", "HF_TOKEN", "-x", "MODE=hidden4", "--dry-run"]
+    done = succeeded(node1.pytorch_mpi("run", *options, "show.py", *AWKWARD, *env, env=env))
+    assert shlex.split(done.stdout)[0] == str(node1.prefix / "bin/mpirun")
+    assert "hidden" not in done.stdout + done.stderr
+    assert "unless -x names them: A_KEY\n" in done.stderr
+    assert "the value that -x has given to MODE\n  Export" in done.stderr
+    ranks = shown(node1.run("bash", "-c", done.stdout, env=env | {"MODE": "1"}))
+    assert column(ranks, "argv") == [[*AWKWARD, *env]] * 3
+    assert [ranks[2][name] for name in env] == [env["LR"], "hidden2", None, None]
 
 
 def test_each_rank_gets_its_share_of_cores(node1):
@@ -222,29 +284,29 @@ def test_what_cannot_run_gets_one_message(cluster, node1, hosts, words, status, 
     assert remedy.endswith((".", "train.py"))
 
 
-def test_a_script_that_differs_between_hosts_draws_a_warning(cluster, node1):
-    edit = "cd /home/trainer; cp show.py kept; echo >>show.py"
-    with cluster.hosts[2].changed(edit, "cd /home/trainer; mv kept show.py"):
-        done = succeeded(node1.pytorch_mpi("run", "--hostfile", "hosts", "show.py"))
-    assert done.stderr.startswith("warning: node3: its show.py differs from node1's")
-
-
-def test_modules_and_settings_that_differ_between_hosts_draw_a_warning(cluster, node1):
+def test_code_and_stale_settings_that_differ_are_refused(cluster, node1):
     for host in cluster.hosts:
         host.path("runs/net").mkdir(parents=True)
-        host.path("runs/main.py").write_text("from net import model")
+        host.path("runs/main.py").write_text(f"from net import model  # {host.name == 'node2'}")
         host.path("runs/net/model.py").write_text("from . import layers")
         host.path("runs/net/layers.py").write_text(f"WIDTH = {host.name == 'node3'}")
         host.path("runs/unused.py").write_text(f"# {host.name}")
-        host.path("runs/rate.yaml").write_text(f"rate: {host.name == 'node2'}")
+        host.path("runs/rate.yaml").write_text(f"rate: {host.name}")
+    os.utime(cluster.hosts[2].path("runs/rate.yaml"), (1e9, 1e9))
+    cluster.hosts[1].path("runs/net/model").mkdir()
+    cluster.hosts[1].path("runs/net/model/__init__.py").touch()
     done = node1.pytorch_mpi("run", "--hostfile=hosts", "runs/main.py", "--config=runs/rate.yaml")
-    assert sorted(re.findall("(?m)^warning: .*", succeeded(done).stderr)) == [
-        "warning: node2: it does not have node1's version of runs/rate.yaml",
-        "warning: node3: it does not have node1's version of runs/net/layers.py",
+    assert done.returncode == 1
+    assert re.findall(r"(?m)^\w.*", done.stderr) == [
+        "error: node2: it does not have node1's version of runs/main.py",
+        "error: node2: it has runs/net/model/__init__.py, which node1 does not",
+        "warning: node2: it has its own version of runs/rate.yaml",
+        "error: node3: it does not have node1's version of runs/net/layers.py",
+        "error: node3: it does not have node1's version of runs/rate.yaml",
     ]
 
 
-def test_a_host_that_lacks_a_shell_script_draws_a_warning_but_not_for_settings(cluster, node1):
+def test_a_host_may_lack_settings_but_no_shell_script(cluster, node1):
     for host in cluster.hosts:
         host.path("runs").mkdir(exist_ok=True)
         host.path("runs/start.sh").write_text(". runs/rates.sh; echo runs/seen.json")
@@ -252,8 +314,9 @@ def test_a_host_that_lacks_a_shell_script_draws_a_warning_but_not_for_settings(c
         host.path("runs/rates.sh").write_text("RATE=1")
     node1.path("runs/seen.json").write_text("{}")
     done = node1.pytorch_mpi("run", "--hostfile=hosts", "bash", "runs/start.sh")
-    assert re.findall("(?m)^warning: .*", succeeded(done).stderr) == [
-        "warning: node3: it does not have node1's version of runs/rates.sh"
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.findall(r"(?m)^\w.*", done.stderr) == [
+        "error: node3: it does not have node1's version of runs/rates.sh"
     ]
 
 

@@ -1,5 +1,6 @@
 """The batch script under a real Slurm, whose daemons run on the test hosts."""
 
+import json
 import os
 import time
 
@@ -78,6 +79,22 @@ def test_an_allocation_without_the_launchers_machine(slurm):
         "2 node3",
         "3 node3",
     ]
+
+
+def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slurm):
+    sent = {"LR": "a\n'b'", "HF_TOKEN": "named"}
+    kept = {"WANDB_API_KEY": "hidden", "CUDA_VISIBLE_DEVICES": "hidden", "SSH_AUTH_SOCK": "hidden"}
+    exports = [f"{name}={value}" for name, value in (sent | kept).items()]
+    script = 'python show.py "$@"; [ $RANK = 0 ] || ps -eww e'
+    run = ["pytorch-mpi", "run", "-x", "HF_TOKEN", "sh", "-c", script, "sh", *sent, *kept]
+    done = succeeded(slurm("salloc", "--quiet", "--nodes=3", "env", *exports, *run))
+    lines = done.stdout.splitlines()
+    ranks = {facts["host"]: facts for facts in (json.loads(x) for x in lines if x[:2] == '{"')}
+    for host, own in ("node1", kept), ("node2", dict.fromkeys(kept)):
+        assert {name: ranks[host][name] for name in sent | kept} == sent | own
+    assert any("launch.agent" in line and " SLURM_JOB_ID=" in line for line in lines)
+    assert "=hidden" not in done.stdout
+    assert "unless -x names them: WANDB_API_KEY\n" in done.stderr
 
 
 def test_starting_the_launcher_in_every_task_is_refused(slurm):

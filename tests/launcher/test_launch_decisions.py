@@ -14,7 +14,7 @@ from pytorch_mpi.doctor import mpi_libraries, trial_jobs
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Report, sanitize
 from pytorch_mpi.hosts import hostfile
-from pytorch_mpi.launch import consistency, cores, machine, network, placement, preparation
+from pytorch_mpi.launch import cores, file_checks, machine, network, placement, preparation
 from pytorch_mpi.launch.interfaces import Interface
 
 
@@ -58,9 +58,9 @@ def test_shares_of_cores_are_even_and_keep_hardware_threads_together(count, rank
 
 def test_only_a_mix_of_jetsons_and_other_hosts_is_told_to_replace_nccl():
     name = "PYTORCH_MPI_REPLACES"
-    assert preparation.agree_on_nccl([True, False], ["X"]) == ["X", f"{name}=nccl"]
-    assert preparation.agree_on_nccl([True, False], [name]) == [name]
-    assert preparation.agree_on_nccl([False, False], []) == []
+    assert preparation.agree_on_nccl([True, False], {"X": "1"}) == {name: "nccl"}
+    assert preparation.agree_on_nccl([True, False], {name: "none"}) == {}
+    assert preparation.agree_on_nccl([False, False], {}) == {}
 
 
 def test_a_containers_quota_limits_the_threads_and_binds_nothing():
@@ -118,7 +118,7 @@ def test_a_jetson_has_one_gpu_whatever_its_devices(tmp_path, monkeypatch):
 
 def test_the_advice_to_copy_keeps_a_path_whole_and_leaves_keys_alone():
     [host] = hostfile.parse("me@node2 port=2222", "hosts")
-    words = shlex.split(consistency.copy_command(Path("/home/me/my $work/../a b.py"), host))
+    words = shlex.split(file_checks.copy_command(Path("/home/me/my $work/../a b.py"), host))
     assert words[-4:] == ["-e", "ssh -p 2222", "/home/me/a b.py", "me@node2:/"]
     assert "--exclude=.ssh" in words
 

@@ -134,6 +134,27 @@ def test_an_mpirun_that_ends_with_status_0_but_has_run_nothing_is_not_believed(s
     assert "error: mpirun has ended before the ranks did" in done.stderr
 
 
+@pytest.mark.parametrize("line", ["{} <lines", "cat lines | {}"])
+def test_a_restarted_job_reads_its_input_from_the_start(shell, line):
+    job = "[ $TORCHELASTIC_RESTART_COUNT = 2 ] && exec cat; head -c 70000 >/dev/null; exit 1"
+    run = f"pytorch-mpi run -n 1 --max-restarts 2 sh -c '{job}'"
+    done = shell(f"seq 50000 >lines; {line.format(run)}")
+    assert done.stdout.split() == [str(n) for n in range(1, 50_001)]
+
+
+def test_a_job_is_not_restarted_with_a_part_of_its_input(shell):
+    run = "pytorch-mpi run -n 1 --max-restarts 1 sh -c 'wc -c; exit 7'"
+    done = shell(f"head -c 70000000 /dev/zero | {run}", 7)
+    assert done.stdout == "70000000\n"
+    assert "error: the job cannot be restarted, since it has read over 64 MiB" in done.stderr
+
+
+def test_a_rank_without_its_agent_does_not_run_without_its_variables(shell):
+    line = STORED_LINE.format(mpirun="mpirun", python=shlex.quote(sys.executable))
+    done = shell(f"PYTORCH_MPI_JOB=gone {line}", 1)
+    assert (done.stdout, "its variables are missing" in done.stderr) == ("", True)
+
+
 def test_the_json_of_hosts(shell):
     listing = json.loads(shell("pytorch-mpi hosts --json hosts").stdout)
     assert listing == [{"host": "localhost", "slots": 3}]

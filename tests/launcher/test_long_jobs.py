@@ -1,6 +1,5 @@
 """What `sync` sends, which files `run` compares, and what its report concludes."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from pytorch_mpi import cli
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.hosts import hostfile
-from pytorch_mpi.launch import health, mpirun, own_files, placement, report
+from pytorch_mpi.launch import health, mpirun, placement, report
 from pytorch_mpi.launch.interfaces import Interface
 from pytorch_mpi.sync import files
 
@@ -69,41 +68,6 @@ def test_a_home_folder_is_not_sent(tmp_path, monkeypatch):
     for folder in (tmp_path, tmp_path / "me"):
         with pytest.raises(InputError, match="whole home folder"):
             files.of_folder(folder)
-
-
-@pytest.mark.parametrize(
-    ("command", "script", "first"),
-    [
-        (["python", "--", "src/train.py"], "src/train.py", []),
-        (["python", "src/train.py", "--config=a b.yaml"], None, ["a b.yaml", "src/train.py"]),
-        (["bash", "go.sh"], None, ["go.sh", "src/train.py"]),
-        (["sh", "-c", "cd . && python src/train.py | tee log"], None, ["src/train.py"]),
-    ],
-)
-def test_own_files_are_found_without_running_them(tmp_path, monkeypatch, command, script, first):
-    train = "import os, net.layers\r\ndef f():\r\n    from data import load\r\n    build('zoo.vit')"
-    texts = {
-        "src/train.py": f"\ufeff{train}",
-        "src/net/layers.py": "from ..net import init, broken",
-    }
-    texts |= {
-        "src/net/init.py": b"# coding: latin-1\nimport train # \xe9",
-        "src/net/broken.py": "(",
-    }
-    texts |= {"src/data/__init__.py": "", "src/zoo/vit.py": ""}
-    write(tmp_path, texts | {"src/unused.py": "", "a b.yaml": "", "go.sh": "python src/train.py"})
-    monkeypatch.chdir(tmp_path)
-    found = {os.path.relpath(path) for path in own_files.find(command, script)}
-    assert found == {*first, *list(texts)[1:]}
-
-
-def test_a_modules_own_files_are_found(tmp_path, monkeypatch):
-    write(
-        tmp_path, {"app/__main__.py": "from . import loop", "app/loop.py": "", "app/other.py": ""}
-    )
-    monkeypatch.chdir(tmp_path)
-    found = own_files.find(["python", "-m", "app"], None)
-    assert sorted(path.name for path in found) == ["__main__.py", "loop.py"]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding, Report, has_faults
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.launch import consistency, layout, mpirun, preparation, survey
+from pytorch_mpi.launch.variables import python_path
 
 _SURVEY_SECONDS = 15
 
@@ -53,6 +54,11 @@ def _examine(
         chosen = layout.make(cluster.launcher, ranks, network_options)
         report.findings += chosen.findings
         report.findings += consistency.compare_builds(cluster.launcher, cluster.nodes)
+        report.findings += consistency.compare_packages(
+            cluster.launcher, cluster.nodes, python_path(variables)
+        )
+        if secrets := preparation.explain_secrets(chosen, variables):
+            report.observe(cluster.launcher.name, "variables", secrets)
         node_checks.check_all(report, chosen)
         if has_faults(report.findings):
             report.observe(cluster.launcher.name, "all-reduce", "not tried, because of the faults")

@@ -51,7 +51,7 @@ def run(
     last_fact: str = "all_reduce",
 ) -> Trial:
     command = program.own_module(f"pytorch_mpi.doctor.{probe}").command
-    words = mpirun.command_line(launcher, layout, command, chosen)
+    words = mpirun.command_line(launcher, layout, command)
     others: list[str] = []
     options = supervision.Options(grace=0, timeout=timeout, capture=True)
     outcome = supervision.run(words, chosen, layout, options, others.append)

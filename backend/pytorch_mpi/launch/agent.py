@@ -1,8 +1,8 @@
 """Runs on each node for the length of a launch, and answers the launcher on stdin and stdout.
 
-It describes the node, tries its network, and then watches its ranks. mpirun waits for every node
-when it ends a job, which over a cut link takes a quarter of an hour. So once a rank has failed or
-the launcher has gone, the agent ends what is left on its node.
+It describes the node, tries its network, gives its ranks their variables, and then watches them.
+mpirun waits for every node when it ends a job, which over a cut link takes a quarter of an hour. So
+once a rank has failed or the launcher has gone, the agent ends what is left on its node.
 """
 
 import functools
@@ -10,7 +10,7 @@ import signal
 import sys
 from contextlib import suppress
 
-from pytorch_mpi.launch import lifeline, machine, processes, protocol
+from pytorch_mpi.launch import inventory, lifeline, processes, protocol
 from pytorch_mpi.launch.monitor import JobMonitor
 from pytorch_mpi.launch.protocol import Message
 from pytorch_mpi.launch.responder import Responder
@@ -23,13 +23,12 @@ def _send(message: Message) -> None:
 
 
 def _watch(job: str, request: Message) -> JobMonitor:
-    """The first release's launcher sends only the job's id."""
-    for earlier in request.get("earlier", ()):
+    for earlier in request["earlier"]:
         processes.kill_all(functools.partial(processes.find_marked, earlier))
-    monitor, port = JobMonitor(job, _send), None
-    if address := request.get("address"):
+    monitor, port = JobMonitor(job, request["variables"], _send), None
+    if address := request["address"]:
         port = lifeline.offer(address, job, request["lost_after"], monitor.give_up)
-    if request.get("health"):
+    if request["health"]:
         monitor.watch_health()
     _send({"watching": job, "port": port})
     return monitor
@@ -43,8 +42,6 @@ def main() -> None:
     monitor = None
     for line in sys.stdin.buffer:
         match request := protocol.decode(line) or {}:
-            case {"digest": files}:
-                _send({"digests": machine.digest_files(files)})
             case {"watch": job}:
                 responder.close()
                 monitor = _watch(job, request)
@@ -60,7 +57,7 @@ def main() -> None:
                     monitor.finish(status)
                 monitor = None
                 _send({"finished": status})
-            case _ if answer := responder.answer(request):
+            case _ if answer := responder.answer(request) or inventory.answer(request, _send):
                 _send(answer)
     if monitor:
         monitor.give_up()

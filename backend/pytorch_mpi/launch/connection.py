@@ -1,5 +1,6 @@
 """The launcher's line to the agent on one node: a pipe, ssh or srun."""
 
+import io
 import os
 import queue
 import shlex
@@ -13,7 +14,7 @@ from typing import Any
 
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import machine, protocol
+from pytorch_mpi.launch import machine, protocol, variables
 from pytorch_mpi.launch.protocol import Message
 
 SSH_OPTIONS = ("-oBatchMode=yes", "-oConnectTimeout=8")
@@ -30,10 +31,16 @@ def remote_shell(host: Host) -> list[str]:
     """Return the words that run one more word there, as a line for the shell."""
     if is_in_slurm_job():
         one_task = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={host.name}")
-        step = ("--overlap", "--mpi=none", "--export=ALL", "--chdir=/")
+        step = ("--overlap", "--mpi=none", f"--export={','.join(_names_for_srun())}", "--chdir=/")
         return ["srun", *one_task, *step, "/bin/sh", "-c"]
     port = [f"-p{host.port}"] if host.port else []
     return ["ssh", "-Tx", *SSH_OPTIONS, *_KEEP_ALIVE, *port, "--", host.login]
+
+
+def _names_for_srun() -> list[str]:
+    """In srun's list, ALL and NONE are no names. It adds Slurm's own variables by itself."""
+    names = filter(variables.is_plain_name, os.environ.keys() - variables.kept_from_slurm().keys())
+    return sorted(name for name in names if name.upper() not in ("ALL", "NONE", "NIL"))
 
 
 def cannot_start(program: str, error: OSError) -> CommandError:
@@ -95,8 +102,8 @@ class Connection:
         self._process.kill()
 
     def _read(self) -> None:
-        assert self._process.stdout
-        for line in self._process.stdout:
+        assert isinstance(self._process.stdout, io.RawIOBase)
+        for line in io.BufferedReader(self._process.stdout):
             message = protocol.decode(line)
             if message is None:
                 self.other_output.append(line.decode(errors="replace").strip())

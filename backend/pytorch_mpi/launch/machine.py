@@ -15,15 +15,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pytorch_mpi import jetson, mpi_installation
-from pytorch_mpi.launch import interfaces, rdma
+from pytorch_mpi.launch import interfaces, packages, rdma
 from pytorch_mpi.launch.interfaces import Interface
 from pytorch_mpi.launch.kernel import read_setting
 
 SHARED_MEMORY = "/dev/shm"
 OWN_CODE = "pytorch-mpi's code"
 
-_CONDA_PACKAGES = ("python", "pytorch", "pytorch-mpi", "openmpi", "ucx", "mpi4py", "deepspeed")
-_WHEELS = ("torch", "pytorch-mpi", "mpi4py", "deepspeed")
+# The job's own stack. The other packages are compared less strictly.
+CONDA_PACKAGES = ("python", "pytorch", "pytorch-mpi", "openmpi", "ucx", "mpi4py", "deepspeed")
+WHEELS = ("torch", "pytorch-mpi", "mpi4py", "deepspeed")
 
 
 class Machine(NamedTuple):
@@ -40,15 +41,13 @@ class Machine(NamedTuple):
     allows_cross_memory_attach: bool
     master_addr: str | None
     has_folder: bool
-    # None if there is no such file.
-    script_digest: str | None
-    # The first release's agent does not tell.
-    infiniband_ports: Sequence[str] = ()
-    is_jetson: bool = False
+    has_script: bool
+    infiniband_ports: Sequence[str]
+    is_jetson: bool
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Machine":
-        machine = cls(**{name: fields[name] for name in cls._fields if name in fields})
+        machine = cls(**{name: fields[name] for name in cls._fields})
         return machine._replace(interfaces=[Interface(*each) for each in machine.interfaces])
 
 
@@ -69,7 +68,7 @@ def describe(folder: str, script: str | None) -> Machine:
         allows_cross_memory_attach=allows_cross_memory_attach(),
         master_addr=os.environ.get("MASTER_ADDR"),
         has_folder=os.access(folder, os.X_OK),
-        script_digest=_file_digest(Path(folder, script)) if script else None,
+        has_script=bool(script and os.access(Path(folder, script), os.R_OK)),
     )
 
 
@@ -108,10 +107,9 @@ def _own_mpirun() -> str | None:
 
 
 def _builds() -> dict[str, str]:
-    records = (path.stem.rsplit("-", 2) for path in Path(sys.prefix).glob("conda-meta/*-*-*.json"))
-    builds = {name: " ".join(build) for name, *build in records if name in _CONDA_PACKAGES}
+    builds = {name: each for name, each in packages.of_conda().items() if name in CONDA_PACKAGES}
     # pip's too, since a wheel in ~/.local hides a conda package.
-    for name in _WHEELS:
+    for name in WHEELS:
         with suppress(importlib.metadata.PackageNotFoundError):
             builds[f"Python's {name}"] = importlib.metadata.version(name)
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
@@ -144,17 +142,6 @@ def allows_cross_memory_attach() -> bool:
     one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
     copied = ctypes.CDLL(None).process_vm_readv(os.getpid(), local, one, remote, one, no_flags)
     return bool(copied == 1)
-
-
-def digest_files(names: Sequence[str]) -> list[str | None]:
-    return [_file_digest(Path(name)) for name in names]
-
-
-def _file_digest(path: Path) -> str | None:
-    try:
-        return _digest(path.read_bytes()) if path.is_file() else None
-    except OSError:
-        return None
 
 
 def _digest(data: bytes) -> str:

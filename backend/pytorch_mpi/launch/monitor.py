@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +16,10 @@ _SAMPLE_EVERY_SECONDS = 1
 
 
 class JobMonitor:
-    def __init__(self, job: str, tell_launcher: Callable[[Message], None]) -> None:
-        self._job, self._tell_launcher = job, tell_launcher
+    def __init__(
+        self, job: str, variables: list[list[str]], tell_launcher: Callable[[Message], None]
+    ) -> None:
+        self._job, self._variables, self._tell_launcher = job, variables, tell_launcher
         # mpirun's daemon does not carry the mark. Its start time tells it from a reused id.
         self._daemons: dict[int, bytes | None] = {}
         self._wrappers: set[int] = set()
@@ -79,9 +80,7 @@ class JobMonitor:
     def _accept_ranks(self) -> None:
         while True:
             connection, _ = self._listener.accept()
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            process, user, _ = struct.unpack("iII", credentials)
-            if user == os.getuid():
+            if (process := protocol.find_own_peer(connection)) is not None:
                 _in_background(self._follow, connection, process)
             else:
                 connection.close()
@@ -89,7 +88,7 @@ class JobMonitor:
     def _follow(self, connection: socket.socket, process: int) -> None:
         """A rank's wrapper stays connected. The backend connects for each report."""
         rank: Message = {}
-        with connection, connection.makefile("rb") as lines:
+        with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
             for line in lines:
                 rank |= protocol.decode(line) or {}
                 if "usage" in rank:
@@ -99,6 +98,8 @@ class JobMonitor:
                     self._succeeded.release()
                 self._wrappers.add(process)
                 self._daemons.setdefault(rank["daemon"], processes.start_time(rank["daemon"]))
+                if "status" not in rank:
+                    connection.sendall(protocol.encode({"variables": self._variables}))
         self._wrappers.discard(process)
         if rank and rank.get("status") != 0:
             self._tell_launcher({"failed": rank.get("status")})

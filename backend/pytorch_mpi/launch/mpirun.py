@@ -60,9 +60,9 @@ def _unset_prefix(variables: Sequence[str]) -> list[str]:
 
 
 def command_line(
-    mpirun: Mpirun, layout: Layout, command: Sequence[str], variables: Iterable[str]
+    mpirun: Mpirun, layout: Layout, command: Sequence[str], variables: Iterable[str] = ()
 ) -> list[str]:
-    """`variables` that are only named take their values from mpirun's environment."""
+    """Each of `variables` is a NAME or a NAME=VALUE, for a line that runs without agents."""
     words = [
         *_unset_prefix(mpirun.conflicting_variables),
         mpirun.path,
@@ -87,7 +87,8 @@ def command_line(
     if layout.further_links:
         facts[LINKS_VARIABLE] = ",".join(layout.further_links)
     exports = {name: f"{name}={value}" for name, value in facts.items()}
-    for export in (exports | {name: name for name in [*sorted(variables), JOB_VARIABLE]}).values():
+    exports |= {each.partition("=")[0]: each for each in [*sorted(variables), JOB_VARIABLE]}
+    for export in exports.values():
         words += ["-x", export]
     return words + rank.command_for([interface.address for interface in layout.network], command)
 

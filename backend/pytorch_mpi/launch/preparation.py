@@ -2,22 +2,33 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from pytorch_mpi.errors import InputError
-from pytorch_mpi.findings import Finding, has_faults
+from pytorch_mpi.findings import Finding, has_faults, sanitize
 from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import consistency, layout, mpirun, own_files, placement, survey
+from pytorch_mpi.launch import (
+    consistency,
+    file_checks,
+    layout,
+    mpirun,
+    packages,
+    placement,
+    survey,
+    variables,
+)
 from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.program import Program
 
 _SURVEY_SECONDS = 60
 # The other hosts idle meanwhile.
 _SURVEY_SECONDS_IF_HOSTS_MAY_LACK = 20
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -28,7 +39,7 @@ class Job:
     network_options: layout.NetworkOptions
     # What every rank gets.
     variables: Mapping[str, str]
-    # Those among them that are no secrets, and so stand in mpirun's command line.
+    # Those among them that are no secrets, and so stand in the line that --dry-run prints.
     given: frozenset[str] = frozenset()
     # None if the job needs them all.
     min_hosts: int | None = None
@@ -43,14 +54,15 @@ class Job:
 
 class Launch(NamedTuple):
     findings: list[Finding]
-    # These two are missing if a fault among the findings stops the job.
+    # The rest is missing if a fault among the findings stops the job.
     layout: Layout | None = None
     command_line: Sequence[str] = ()
+    variables: Mapping[str, str] = {}
 
 
 @contextmanager
-def prepare(job: Job) -> Iterator[Launch]:
-    """The launch is good until the block ends."""
+def prepare(job: Job, say: Say = lambda _: None, *, has_agents: bool = False) -> Iterator[Launch]:
+    """The launch is good until the block ends. Without agents, its line names the variables."""
     require_single_launcher()
     launcher = mpirun.find()
     folder = str(Path.cwd())
@@ -58,7 +70,7 @@ def prepare(job: Job) -> Iterator[Launch]:
     with survey.take(job.hosts, folder, job.program.script, seconds) as cluster:
         launch = Launch(cluster.faults)
         while not cluster.faults or _has_enough_hosts(job, cluster):
-            launch = _lay_out(job, cluster, launcher, folder)
+            launch = _lay_out(job, cluster, launcher, say, has_agents)
             if launch.layout or not (fewer := _without_worst(cluster, launch.findings)):
                 break
             cluster = fewer
@@ -81,7 +93,9 @@ def _without_worst(cluster: survey.Survey, findings: Sequence[Finding]) -> surve
     return replace(cluster, nodes=nodes, faults=[*cluster.faults, reason])
 
 
-def _lay_out(job: Job, cluster: survey.Survey, launcher: mpirun.Mpirun, folder: str) -> Launch:
+def _lay_out(
+    job: Job, cluster: survey.Survey, launcher: mpirun.Mpirun, say: Say, has_agents: bool
+) -> Launch:
     nodes, ranks = cluster.nodes, job.ranks
     hosts, gpus = [node.host for node in nodes], [node.machine.gpus for node in nodes]
     if ranks and (cluster.faults or job.hosts_left_out):
@@ -93,43 +107,62 @@ def _lay_out(job: Job, cluster: survey.Survey, launcher: mpirun.Mpirun, folder: 
     # Boards of different kinds have different builds, and may still train together.
     builds = consistency.compare_builds(cluster.launcher, chosen.nodes)
     findings = [*chosen.findings, *map(Finding.as_warning, [*absent, *builds])]
+    python_path = variables.python_path(job.variables)
+    findings += consistency.compare_packages(cluster.launcher, list(busy), python_path)
     if job.program.needs_folder:
-        findings += _compare_files(job, cluster.launcher, list(busy), folder)
+        findings += _compare_files(job, cluster.launcher, list(busy), python_path, say)
     if has_faults(findings):
         return Launch(findings)
-    exports = [f"{n}={value}" if n in job.given else n for n, value in job.variables.items()]
-    exports = agree_on_nccl([node.machine.is_jetson for node in busy], exports)
+    job = job.given_also(agree_on_nccl([node.machine.is_jetson for node in busy], job.variables))
+    if cause := explain_secrets(chosen, job.variables):
+        findings.append(Finding(cluster.launcher.name, "secrets", cause, "", "warning"))
+    exports = []
+    if not has_agents:
+        names = filter(variables.is_plain_name, job.variables)
+        exports = [f"{n}={job.variables[n]}" if n in job.given else n for n in names]
+        findings += _values_left_out(job, cluster.launcher)
     words = mpirun.command_line(launcher, chosen, job.program.command, exports)
-    return Launch(findings, chosen, words)
+    return Launch(findings, chosen, words, job.variables)
+
+
+def explain_secrets(chosen: Layout, sent: Mapping[str, str]) -> str | None:
+    names = variables.secrets_kept_back(sent)
+    if not names or all(node is chosen.launcher for node in chosen.ranks):
+        return None
+    listed = ", ".join(map(sanitize, names))
+    return f"the other hosts do not get these secrets unless -x names them: {listed}"
+
+
+def _values_left_out(job: Job, launcher: survey.Node) -> Iterator[Finding]:
+    names = [n for n, v in job.variables.items() if n not in job.given and os.environ.get(n) != v]
+    if names:
+        cause = f"the line does not hold the value that -x has given to {', '.join(names)}"
+        remedy = "Export each before you run the line."
+        yield Finding(launcher.name, "variables", cause, remedy, "warning")
 
 
 def _compare_files(
-    job: Job, launcher: survey.Node, nodes: Sequence[survey.Node], folder: str
+    job: Job,
+    launcher: survey.Node,
+    nodes: Sequence[survey.Node],
+    python_path: Sequence[str],
+    say: Say,
 ) -> list[Finding]:
-    found = list(consistency.compare_files(launcher, nodes, folder, job.program.script))
-    of_settings: list[Finding] = []
-    if not has_faults(found) and any(node is not launcher for node in nodes):
-        files = own_files.find(job.program.command, job.program.script)
-        for node, stale in consistency.find_stale(launcher, nodes, files).items():
-            if code := [file for file in stale if not own_files.is_settings(file)]:
-                found.append(consistency.report_stale(launcher, node, code))
-            # These stay warnings, since such a file may be one that the job writes.
-            if settings := list(filter(own_files.is_settings, stale)):
-                of_settings.append(consistency.report_stale(launcher, node, settings))
-    if not job.is_synced:
-        return found + of_settings
-    remedy = (
-        "It is ignored, outside this folder, newer there or edited since the sync. Use "
-        "`pytorch-mpi sync --overwrite`, copy it yourself, or leave out --sync."
-    )
-    return [replace(each, severity="fault", remedy=remedy) for each in found] + of_settings
+    found = list(file_checks.find_missing(nodes, str(Path.cwd()), job.program.script))
+    others = [node for node in nodes if node is not launcher]
+    if found or not others:
+        remedy = "It is ignored or outside this folder, so --sync has not sent it. Copy it there."
+        return [replace(each, remedy=remedy) if job.is_synced else each for each in found]
+    search_path = packages.find_search_path(python_path)
+    for node, files in file_checks.compare(launcher, others, job.program, search_path, say).items():
+        found += file_checks.report(launcher, node, files, job.is_synced)
+    return found
 
 
-def agree_on_nccl(are_jetsons: Sequence[bool], exports: list[str]) -> list[str]:
+def agree_on_nccl(are_jetsons: Sequence[bool], chosen: Mapping[str, str]) -> dict[str, str]:
     """Otherwise only the Jetsons would replace NCCL, and each kind would wait for the other."""
     name = "PYTORCH_MPI_REPLACES"
-    is_chosen = any(export.partition("=")[0] == name for export in exports)
-    return exports if is_chosen or len(set(are_jetsons)) < 2 else [*exports, f"{name}=nccl"]
+    return {} if name in chosen or len(set(are_jetsons)) < 2 else {name: "nccl"}
 
 
 def require_single_launcher() -> None:

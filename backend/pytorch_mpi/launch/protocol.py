@@ -1,7 +1,14 @@
 """What the launcher, the agents and the ranks must agree on."""
 
 import json
+import os
+import socket
+import struct
+from collections.abc import Mapping
 from typing import Any
+
+# Raise it whenever an agent of the last release would miss or misread a request.
+VERSION = 1
 
 # In every process of a job, with the job's id as its value.
 JOB_VARIABLE = "PYTORCH_MPI_JOB"
@@ -33,6 +40,22 @@ def decode(line: bytes) -> Message | None:
     except ValueError:
         return None
     return message
+
+
+def pack_variables(variables: Mapping[str, str]) -> list[list[str]]:
+    """Each character stands for one byte, so that the hosts' locales change no value."""
+    return [[os.fsencode(each).decode("latin-1") for each in pair] for pair in variables.items()]
+
+
+def unpack_variables(packed: list[list[str]]) -> dict[bytes, bytes]:
+    return {name.encode("latin-1"): value.encode("latin-1") for name, value in packed}
+
+
+def find_own_peer(connection: socket.socket) -> int | None:
+    """Return the process at the other end, unless it is another user's."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    process, user, _ = struct.unpack("iII", credentials)
+    return process if user == os.getuid() else None
 
 
 def agent_socket(job: str) -> str:

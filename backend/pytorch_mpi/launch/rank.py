@@ -30,6 +30,23 @@ def command_for(addresses: Sequence[str], command: Sequence[str]) -> list[str]:
     return [*machine.command_for_module(__name__), ",".join(addresses), *words]
 
 
+def _join(agent: socket.socket, job: str) -> None:
+    """Tell the agent of this rank, and take the launcher's variables from it."""
+    answer = None
+    with suppress(OSError):
+        agent.connect(protocol.agent_socket(job))
+        if protocol.find_own_peer(agent) is not None:
+            agent.sendall(protocol.encode({"daemon": os.getppid()}))
+            with agent.makefile("rb") as lines:
+                answer = protocol.decode(lines.readline())
+    if answer is None:
+        sys.exit(
+            f"pytorch-mpi: the job has no agent on {socket.gethostname()}, so its variables are "
+            f"missing\n  Start it again. Under plain mpirun, unset {protocol.JOB_VARIABLE}."
+        )
+    os.environb.update(protocol.unpack_variables(answer["variables"]))
+
+
 def _activate_environment() -> None:
     folder = str(machine.programs_folder())
     others = [each for each in os.get_exec_path() if each != folder]
@@ -114,9 +131,8 @@ def main() -> None:
     job = os.environ.get(protocol.JOB_VARIABLE, "")
     with socket.socket(socket.AF_UNIX) as agent:
         # There is none when a user runs the line that --dry-run printed.
-        with suppress(OSError):
-            agent.connect(protocol.agent_socket(job))
-            agent.sendall(protocol.encode({"daemon": os.getppid()}))
+        if job:
+            _join(agent, job)
         os.environ.update({name: os.environ[source] for name, source in _TORCHRUN_NAMES.items()})
         _activate_environment()
         _choose_interface(addresses.split(","))

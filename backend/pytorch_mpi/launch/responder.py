@@ -2,7 +2,7 @@
 
 import socket
 
-from pytorch_mpi.launch import features, machine, ports, throughput
+from pytorch_mpi.launch import features, machine, ports, protocol, throughput
 from pytorch_mpi.launch.protocol import Message
 
 
@@ -16,7 +16,8 @@ class Responder:
             case {"describe": [folder, script]}:
                 self._listeners = ports.listen()
                 numbers = [listener.getsockname()[1] for listener in self._listeners]
-                return {"machine": machine.describe(folder, script)._asdict(), "ports": numbers}
+                described = machine.describe(folder, script)._asdict()
+                return {"protocol": protocol.VERSION, "machine": described, "ports": numbers}
             case {"connect": endpoints}:
                 return {"obstacles": ports.try_all([tuple(each) for each in endpoints])}
             case {"offer": address}:

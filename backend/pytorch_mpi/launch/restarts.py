@@ -1,22 +1,20 @@
 """Launches a job, and again after each failure, on the hosts that answer then."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import preparation, signals, supervision
+from pytorch_mpi.launch import preparation, signals, standard_input, supervision
 from pytorch_mpi.launch.layout import Layout
-from pytorch_mpi.launch.preparation import Job
+from pytorch_mpi.launch.preparation import Job, Say
 
 # Long enough for a board to boot, or for someone to plug it in again.
 _WAIT_MINUTES = 10
 _RETRY_SECONDS = 2
-
-Say = Callable[[str], None]
 
 
 class Result(NamedTuple):
@@ -31,16 +29,26 @@ class Result(NamedTuple):
 def run(jobs: Iterator[Job], max_restarts: int, options: supervision.Options, say: Say) -> Result:
     """Each try takes the next of `jobs`, since more hosts may be ready by then."""
     result = Result(1)
+    replay = standard_input.Replay(0 if max_restarts else None)
     for restarts in range(max_restarts + 1):
         counts = {"TORCHELASTIC_RESTART_COUNT": restarts, "TORCHELASTIC_MAX_RESTARTS": max_restarts}
         deadline = time.monotonic() + 60 * _WAIT_MINUTES * bool(restarts)
-        ended = _attempt(jobs, {name: str(n) for name, n in counts.items()}, options, say, deadline)
+        given = {name: str(n) for name, n in counts.items()}
+        with replay.for_attempt() as stdin:
+            ended = _attempt(jobs, given, replace(options, stdin=stdin), say, deadline)
         if ended is None:
             break
         layout, outcome = ended
         result = Result(outcome.status, restarts, layout, outcome.output)
         is_stopped = outcome.was_interrupted or outcome.status - 128 in signals.WARNINGS
         if outcome.status == 0 or is_stopped or restarts == max_restarts:
+            break
+        if not replay.is_possible:
+            say(
+                "error: the job cannot be restarted, since it has read over "
+                f"{standard_input.MAX_KEPT_BYTES >> 20} MiB from a pipe\n"
+                "  Give it its standard input from a file, as with `< FILE`."
+            )
             break
         say(f"the job failed with status {outcome.status}; restart {restarts + 1}/{max_restarts}")
         options = replace(options, earlier_jobs=[*options.earlier_jobs[-9:], outcome.job])
@@ -65,12 +73,14 @@ def _attempt(
         is_last_try, problem = time.monotonic() >= deadline, ""
         with ExitStack() as stack:
             try:
-                launch = stack.enter_context(preparation.prepare(job))
+                launch = stack.enter_context(preparation.prepare(job, say, has_agents=True))
                 if launch.layout or is_last_try:
-                    say_findings(launch.findings, say)
+                    is_first = not options.earlier_jobs
+                    news = (each for each in launch.findings if is_first or each.check != "secrets")
+                    say_findings(news, say)
                 if launch.layout:
                     outcome = supervision.run(
-                        launch.command_line, job.variables, launch.layout, options, say
+                        launch.command_line, launch.variables, launch.layout, options, say
                     )
                     return launch.layout, outcome
                 faults = (each for each in launch.findings if each.severity == "fault")

@@ -14,7 +14,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytorch_mpi.launch import lifeline, protocol, signals
+from pytorch_mpi.launch import lifeline, protocol, signals, variables
+from pytorch_mpi.launch.connection import is_in_slurm_job
 from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.survey import Node
 
@@ -31,6 +32,8 @@ class Options:
     lost_after: int = 10
     timeout: float = math.inf
     capture: bool = False
+    # For rank 0, in place of the launcher's own.
+    stdin: int | None = None
     watches_health: bool = False
     # Of the attempts before this one. What is left of those is killed first.
     earlier_jobs: Sequence[str] = ()
@@ -50,17 +53,20 @@ class Outcome(NamedTuple):
 
 def run(
     words: Sequence[str],
-    variables: Mapping[str, str],
+    chosen: Mapping[str, str],
     layout: Layout,
     options: Options,
     say: Callable[[str], None],
 ) -> Outcome:
-    """Return once the job has ended on every node that can be reached."""
+    """Return once the job has ended on every node that can be reached.
+
+    The ranks get the `chosen` variables from their agents.
+    """
     output: list[bytes] = []
     with ExitStack() as stack:
-        agents = _Agents(layout, options, say, stack)
+        agents = _Agents(layout, chosen, options, say, stack)
         received = stack.enter_context(signals.receiving())
-        mpirun = _start(words, {**variables, protocol.JOB_VARIABLE: agents.job}, options.capture)
+        mpirun = _start(words, {**chosen, protocol.JOB_VARIABLE: agents.job}, options)
         reader = threading.Thread(target=output.extend, args=[mpirun.stdout or ()], daemon=True)
         reader.start()
 
@@ -110,7 +116,12 @@ class _Agents:
     """The launcher's side of the agents' watch over one job."""
 
     def __init__(
-        self, layout: Layout, options: Options, say: Callable[[str], None], stack: ExitStack
+        self,
+        layout: Layout,
+        chosen: Mapping[str, str],
+        options: Options,
+        say: Callable[[str], None],
+        stack: ExitStack,
     ) -> None:
         self.job = secrets.token_hex(8)
         # With the time at which each was found to be.
@@ -125,16 +136,16 @@ class _Agents:
         }
         shared = {"watch": self.job, "lost_after": options.lost_after}
         shared |= {"earlier": options.earlier_jobs, "health": options.watches_health}
+        sent = {name: value for name, value in chosen.items() if name != protocol.JOB_VARIABLE}
         for node in self._nodes:
-            node.connection.send(shared | {"address": addresses.get(node)})
-        # The first release's agent names no port, and knows only how to finish.
-        self._are_current = True
+            own = _kept_from_mpirun() if node is layout.launcher else {}
+            packed = protocol.pack_variables(own | sent)
+            node.connection.send(shared | {"address": addresses.get(node), "variables": packed})
         deadline = time.monotonic() + _ANSWER_SECONDS
         for node in self._nodes:
             if (answer := node.connection.receive(deadline)) is None:
                 raise node.lost()
-            self._are_current &= "port" in answer
-            if port := answer.get("port"):
+            if port := answer["port"]:
                 try:
                     line = lifeline.connect(addresses[node], port, self.job, options.lost_after)
                 except OSError:
@@ -163,7 +174,7 @@ class _Agents:
 
     def pass_on(self, number: int) -> bool:
         """All nodes learn of the stop first, so that no rank's exit ends the others."""
-        if self.lost or not self._are_current:
+        if self.lost:
             return False
         self._ask_all({"stop": self.job}, "stopping")
         for node in self._nodes:
@@ -172,7 +183,7 @@ class _Agents:
 
     def confirm_success(self, is_cancelled: Callable[[], object]) -> bool:
         """mpirun can exit with status 0 when it has lost a daemon, and so killed the ranks."""
-        for node, count in self._ranks.items() if self._are_current else ():
+        for node, count in self._ranks.items():
             node.connection.send({"confirm": count})
             while not (answer := node.connection.receive(time.monotonic() + 0.1)):
                 if is_cancelled() or (self.find_lost() and node in self.lost):
@@ -188,8 +199,7 @@ class _Agents:
         for node in silent if status else ():
             noticed.append(time.monotonic() + self._lost_after)
             line = self._lifelines.get(node)
-            is_only_slow = lifeline.is_answering(line) if line else self._are_current
-            if not is_only_slow:
+            if line and not lifeline.is_answering(line):
                 self._note_lost(node, time.monotonic())
         return max(noticed, default=0) + _SELF_ENDING_SECONDS
 
@@ -213,17 +223,23 @@ class _Agents:
         return [node for node in nodes if not answers(node)]
 
 
+def _kept_from_mpirun() -> dict[str, str]:
+    """Under Slurm it starts its daemons with srun. ssh passes none on, and may need some."""
+    return variables.kept_from_slurm() if is_in_slurm_job() else {}
+
+
 def _start(
-    words: Sequence[str], variables: Mapping[str, str], capture: bool
+    words: Sequence[str], chosen: Mapping[str, str], options: Options
 ) -> subprocess.Popen[bytes]:
+    inherited = {name: os.environ[name] for name in os.environ.keys() - _kept_from_mpirun().keys()}
     with signals.kept_from_children():
         return subprocess.Popen(
             words,
             # Before Slurm 22.05, mpirun's step would otherwise wait for those of the agents.
-            env={**os.environ, **variables, "SLURM_OVERLAP": "1"},
-            stdin=subprocess.DEVNULL if capture else None,
-            stdout=subprocess.PIPE if capture else None,
-            stderr=subprocess.STDOUT if capture else None,
+            env={**inherited, **chosen, "SLURM_OVERLAP": "1"},
+            stdin=subprocess.DEVNULL if options.capture else options.stdin,
+            stdout=subprocess.PIPE if options.capture else None,
+            stderr=subprocess.STDOUT if options.capture else None,
             # mpirun ends the job on a hang-up even if it was told to ignore that.
             start_new_session=signals.is_under_nohup(),
         )

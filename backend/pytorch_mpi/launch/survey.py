@@ -4,7 +4,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import Finding
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.hosts.host import is_ipv6
-from pytorch_mpi.launch import connection_errors, interfaces, ports
+from pytorch_mpi.launch import connection_errors, interfaces, ports, protocol
 from pytorch_mpi.launch.connection import Connection, close_all
 from pytorch_mpi.launch.machine import OWN_CODE, Machine
 from pytorch_mpi.launch.protocol import Message
@@ -20,6 +20,8 @@ from pytorch_mpi.launch.protocol import Message
 # Each takes two of the usual 1,024 file descriptors, and mpirun needs its own.
 MAX_NODES = 256
 _RESOLVE_SECONDS = 2
+_ANSWER_SECONDS = 3 * ports.CONNECT_SECONDS
+_WORKING_SECONDS = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,6 @@ class Node:
         return self.host.name
 
     def has_release_of(self, other: "Node") -> bool:
-        """Another release's agent may not know our requests."""
         return self.machine.builds.get(OWN_CODE) == other.machine.builds.get(OWN_CODE)
 
     def lost(self) -> CommandError:
@@ -83,14 +84,22 @@ def without_this_machine(hosts: Sequence[Host]) -> list[Host]:
     return [host for host in hosts if host != local]
 
 
-def ask(requests: Mapping[Node, Message]) -> dict[Node, Message]:
-    """Have these nodes' agents answer, all at once."""
+def ask(
+    requests: Mapping[Node, Message], on_working: Callable[[Node], None] | None = None
+) -> dict[Node, Message]:
+    """Have these nodes' agents answer, all at once.
+
+    `on_working` is for long work, during which an agent says now and then that it is still at it.
+    """
     for node, request in requests.items():
         node.connection.send(request)
-    deadline = time.monotonic() + 3 * ports.CONNECT_SECONDS
+    deadline = time.monotonic() + (_WORKING_SECONDS if on_working else _ANSWER_SECONDS)
     answers = {}
     for node in requests:
-        if (answer := node.connection.receive(deadline)) is None:
+        while (answer := node.connection.receive(deadline)) and on_working and "working" in answer:
+            deadline = time.monotonic() + _WORKING_SECONDS
+            on_working(node)
+        if answer is None:
             raise node.lost()
         answers[node] = answer
     return answers
@@ -157,11 +166,14 @@ def _await(host: Host, connection: Connection, deadline: float) -> Node | Findin
         return connection_errors.explain(
             host, connection.exit_status, list(connection.other_output)
         )
-    try:
-        return Node(host, connection, Machine.from_json(answer["machine"]), answer["ports"])
-    except (KeyError, TypeError):
-        remedy = f"Install the same packages in {sys.prefix} on every host."
-        return Finding(host.name, "builds", "it has a different build of pytorch-mpi", remedy)
+    if answer.get("protocol") != protocol.VERSION:
+        return Finding(
+            host.name,
+            "builds",
+            "it has another release of pytorch-mpi, which cannot run this one's jobs",
+            f"Run `pytorch-mpi sync --environment`, or install this release in {sys.prefix} there.",
+        )
+    return Node(host, connection, Machine.from_json(answer["machine"]), answer["ports"])
 
 
 def _assemble(launcher: Node | Finding, answers: list[Node | Finding]) -> Survey:

@@ -1,20 +1,39 @@
-"""Which of the user's variables reach the ranks."""
+"""Which of the user's variables reach the ranks on other hosts."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
 
 from pytorch_mpi.errors import InputError
-from pytorch_mpi.launch.protocol import (
-    JOB_VARIABLE,
-    LINKS_VARIABLE,
-    PLACEMENT_VARIABLE,
-    REPORT_VARIABLE,
-)
 
-# mpirun itself passes on OMPI_MCA_*.
-_FORWARDED = re.compile(
-    r"(PYTORCH|TORCH|NCCL|GLOO|UCX|OMP|MKL|DS|DEEPSPEED)_\w+|PYTHON(PATH|UNBUFFERED|HASHSEED)"
+# These describe one job or one rank. Each launcher sets its own, and no pattern matches them.
+_OF_A_JOB = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+    r"|(TORCHELASTIC|SLURMD?|SRUN|PBS|PMIX?|PRTE|OPAL)_.*|OMPI_(?!MCA_).*"
+    r"|PYTORCH_MPI_(JOB|PLACEMENT|LINKS|ADDRESS|REPORT|CLAIMED_RANK)"
+)
+# Over ssh, each host's login sets these. Slurm starts no login shell, and passes ours on instead.
+_OF_A_LOGIN = re.compile(r"PATH|LD_LIBRARY_PATH|HOME|USER|LOGNAME|SHELL|TMPDIR")
+# Names that a program may well use for a setting, such as TEMP and WINDOW, do not belong here.
+_OF_A_HOST = re.compile(
+    r"_|(OLD)?PWD|SHLVL|BASH_ENV|MAIL|HOST(NAME|TYPE)?|(MACH|OS)TYPE|KRB5CCNAME"
+    r"|(COLOR)?TERM|TERM_PROGRAM.*|TMUX(_PANE)?|STY|(WAYLAND_)?DISPLAY|XAUTHORITY"
+    r"|(LD|SSH|SUDO|XDG|DBUS|GPG|VSCODE|_?CONDA|PIXI|CUDA_MPS)_.*|VIRTUAL_ENV"
+    r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_(HOME|PATH)"
+    r"|NVIDIA_(DRIVER_CAPABILITIES|REQUIRE_.*)"
+)
+# In these, a key is a cache's or a network's, as in TORCH_COMPILE_CACHE_KEY_TAG and UCX_IB_PKEY.
+_OF_A_LIBRARY = re.compile(r"(PYTORCH|TORCH|NCCL|GLOO|UCX|OMP|MKL|DS|DEEPSPEED|OMPI_MCA)_.*")
+# A whole word, or for those that no other word ends in, the end of one, as in PGPASSWORD.
+_SECRET_WORD = re.compile(
+    r"(API|ACCESS|SECRET|PRIVATE)?KEYS?|(SSH)?PASS|PWD|PAT|JWT|AUTH|AUTHORIZATION|COOKIE|WEBHOOK"
+    r"|.*(TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?)"
+)
+# A web address has a token where others have a user's name.
+_SECRET_VALUE = re.compile(
+    r"://[^/\s:@]*:[^/\s]*@|https?://[^/\s]+@|[?&;](password|(\w+_)?token|api_?key)=|PRIVATE KEY--",
+    re.IGNORECASE,
 )
 _ROUTES = re.compile(r"UCX_NET_DEVICES|OMPI_MCA_(pml|btl_tcp_if_(in|ex)clude)")
 
@@ -25,22 +44,78 @@ def set_the_route(chosen: Mapping[str, str]) -> bool:
 
 
 def choose(options: Sequence[str]) -> dict[str, str]:
-    """Return the settings of the job's libraries, and each NAME or NAME=VALUE in `options`."""
-    chosen = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-    for own in (JOB_VARIABLE, LINKS_VARIABLE, PLACEMENT_VARIABLE, REPORT_VARIABLE):
-        chosen.pop(own, None)
+    """Return what every rank gets. Each of `options` is a NAME, a NAME=VALUE or a pattern."""
+    chosen = {
+        name: value
+        for name, value in os.environ.items()
+        if name and not (_describes_this_place(name) or _is_secret(name, value))
+    }
+    given: dict[str, str] = {}
     for option in options:
         name, equals, value = option.partition("=")
-        # A wrong word is not repeated, since it may be a secret that was meant as a value.
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise InputError(
-                "--env was given something other than NAME or NAME=VALUE",
-                "Write a name of letters, digits and '_'.",
-            )
-        if not equals and name not in os.environ:
-            raise InputError(
-                f"--env names {name if name.isupper() else 'a variable'}, which is not set",
-                "Export it first, and give its name without a '$'.",
-            )
-        chosen[name] = value if equals else os.environ[name]
-    return chosen
+        if equals and is_plain_name(name):
+            given[name] = value
+        else:
+            chosen |= {each: os.environ[each] for each in _named_by(option)}
+    return chosen | given
+
+
+def secrets_kept_back(chosen: Mapping[str, str]) -> list[str]:
+    return sorted(
+        name
+        for name, value in os.environ.items()
+        if name not in chosen and not _describes_this_place(name) and _is_secret(name, value)
+    )
+
+
+def kept_from_slurm() -> dict[str, str]:
+    """Return what srun must not see, since it gives all that it sees to the other hosts."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not (_OF_A_JOB.fullmatch(name) or _OF_A_LOGIN.fullmatch(name))
+        and (_OF_A_HOST.fullmatch(name) or _is_secret(name, value))
+    }
+
+
+def python_path(chosen: Mapping[str, str]) -> list[str]:
+    entries = filter(None, chosen.get("PYTHONPATH", "").split(os.pathsep))
+    return list(map(os.path.abspath, entries))
+
+
+def is_plain_name(name: str) -> bool:
+    """Others exist too, such as those of the functions that bash exports."""
+    return name.isascii() and name.isidentifier()
+
+
+def _describes_this_place(name: str) -> bool:
+    return any(kind.fullmatch(name) for kind in (_OF_A_JOB, _OF_A_LOGIN, _OF_A_HOST))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    if not value or _OF_A_LIBRARY.fullmatch(name):
+        return False
+    words = re.findall("[A-Z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).upper())
+    return any(map(_SECRET_WORD.fullmatch, words)) or bool(_SECRET_VALUE.search(value))
+
+
+def _named_by(option: str) -> list[str]:
+    # A wrong word is not repeated, since it may be a secret that was meant as a value.
+    if is_plain_name(option):
+        if option in os.environ:
+            return [option]
+        raise InputError(
+            f"--env names {option if option.isupper() else 'a variable'}, which is not set",
+            "Export it first, and give its name without a '$'.",
+        )
+    if not re.fullmatch(r"\w*[*?\[][\w*?\[\]!-]*", option, re.ASCII):
+        raise InputError(
+            "--env was given something other than NAME, NAME=VALUE or a pattern",
+            "Write a name of letters, digits and '_', or a pattern in quotes, such as 'HF_*'.",
+        )
+    if not (names := fnmatch.filter(os.environ, option)):
+        raise InputError(
+            f"--env has {option if option.isupper() else 'a pattern'}, which matches no variable",
+            "Export the variables first.",
+        )
+    return [name for name in names if not _OF_A_JOB.fullmatch(name)]
