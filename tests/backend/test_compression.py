@@ -138,3 +138,57 @@ def test_lossy_sums_are_close_and_alike_on_all_ranks(tmp_path, hosts):
     say("checked")
     """
     assert run_on_hosts(tmp_path, HELPERS + source, hosts).lines == ["checked"] * len(hosts)
+
+
+@pytest.mark.extended
+def test_a_lossy_sum_overflows_just_where_an_exact_one_does(tmp_path):
+    source = """
+    import random
+    plain, groups = group_with("off"), {name: group_with(name) for name in ("bfloat16", "int8")}
+    length = size * 66_000
+
+    def outcomes(tensor, op, group):
+        total, at_root, share = tensor.clone(), tensor.clone(), tensor.new_empty(length // size)
+        dist.all_reduce(total, op, group)
+        dist.reduce(at_root, 1, op, group)
+        reduce_scatter_single(share, tensor, op, group)
+        return torch.cat([total, at_root, share])
+
+    def compare(terms, dtype, op, setting):
+        tensor = normal(rank, length, dtype)
+        # Far apart, so that each is the largest in its block.
+        tensor[:: length // len(terms)][: len(terms)] = torch.tensor(terms, dtype=torch.float64)
+        lossy, exact = outcomes(tensor, op, groups[setting]), outcomes(tensor, op, plain)
+        for kind in (torch.isposinf, torch.isneginf, torch.isnan):
+            assert kind(lossy).equal(kind(exact)), (terms, dtype, setting, kind.__name__)
+        return not exact.isfinite().all(), not raw(lossy).equal(raw(exact))
+
+    SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
+    for terms, overflows in [
+        ([21872, 21872, 21872], True),
+        ([33056, 32416, 0], False),
+        ([65504, 16, 0], True),
+        ([65504, 15.99, 0], False),
+    ]:
+        assert compare([terms[rank]], torch.float16, SUM, "int8")[0] == overflows, terms
+    # A sum that is safe still travels with loss, also beside an infinity.
+    assert compare([20000, torch.inf], torch.float16, SUM, "int8") == (True, True)
+
+    kinds = [(torch.float32, "bfloat16"), (torch.float32, "int8")]
+    kinds += [(torch.bfloat16, "int8"), (torch.float16, "int8")]
+    ops = [(SUM, 1), (AVG, 1), (dist._make_nccl_premul_sum(2.0), 2)]
+    draw, overflowed = random.Random(1), 0
+    for dtype, setting in kinds:
+        for op, factor in ops:
+            # Sums within 1% of the largest value, in shares of any proportion.
+            largest, terms = torch.finfo(dtype).max, []
+            for _ in range(200):
+                weights = [draw.random() ** draw.choice([1, 8]) for _ in range(size)]
+                total = draw.choice([-1, 1]) * draw.uniform(0.99, 1.01) * largest
+                term = total * weights[rank] / sum(weights)
+                terms.append(max(-largest, min(term, largest)) / factor)
+            overflowed += compare(terms, dtype, op, setting)[0]
+    say(overflowed)
+    """
+    # All but the averages.
+    assert run_on_hosts(tmp_path, HELPERS + source, "123").lines == ["8"] * 3

@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <cfloat>
 #include <cstring>
 #include <random>
 
@@ -14,7 +15,8 @@ using Floats = std::vector<float>;
 
 constexpr FloatFormat kFloat32{
     [](const std::byte* from, float*, size_t) { return reinterpret_cast<const float*>(from); },
-    [](const float* from, std::byte* to, size_t count) { std::memcpy(to, from, 4 * count); }};
+    [](const float* from, std::byte* to, size_t count) { std::memcpy(to, from, 4 * count); },
+    FLT_MAX};
 
 inline void add_floats(std::byte* result, const std::byte* const* sources, int count,
                        size_t elements) {

@@ -79,6 +79,56 @@ TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
   }
 }
 
+TEST_CASE("a lossy sum overflows just where an exact one does, on the host or a device") {
+  constexpr size_t kLength = 64 << 10;
+  int overflows = 0, lossy_results = 0;
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    INFO("seed ", seed);
+    std::mt19937 random(seed);
+    const int size = 2 + seed % 3;
+    const Compression setting = seed % 2 ? Compression::kInt8 : Compression::kBfloat16;
+    const Topology topology{in_blocks(size, 1 + (seed % 6 == 5)), false, 8 << 10, 1e8, setting};
+    // Every fourth sum is safe. The others lie within one rounding of the largest value.
+    const bool is_safe = seed % 8 < 2;
+    const double total =
+        FLT_MAX * (is_safe ? 0.9 : std::uniform_real_distribution(0.999, 1.001)(random));
+    const size_t place = random() % kLength;
+    const double first_share = std::uniform_real_distribution(0.1, 0.99)(random);
+
+    Job job(size, Path::kNetwork, seed + 1);
+    std::vector<Floats> tensors(size);
+    std::vector<Call> calls(size);
+    const auto toggle_mask = [&](int rank) {
+      const Span data = span_of(tensors[rank]);
+      for (size_t i = 0; calls[rank].device && i < data.size; ++i)
+        data.data[i] ^= LateDevice::kMask;
+    };
+    Floats sum(kLength);
+    for (int rank = 0; rank < size; ++rank) {
+      tensors[rank] = normal_floats(kLength, random);
+      tensors[rank][place] = total * (rank ? (1 - first_share) / (size - 1) : first_share);
+      for (size_t i = 0; i < kLength; ++i) sum[i] += tensors[rank][i];
+      const Span data = span_of(tensors[rank]);
+      DeviceMemory* device = random() % 2 ? &job.ranks[rank].device : nullptr;
+      calls[rank] = {{CallKind::kAllReduce, 0}, data, data, {}, {}, kSum, device, sizeof(float)};
+      toggle_mask(rank);
+      job.ranks[rank].executor.start(calls[rank], choose(calls[rank], rank, topology), kPatience);
+    }
+    job.take_turns();
+
+    for (int rank = 0; rank < size; ++rank) {
+      REQUIRE(job.ranks[rank].executor.is_finished());
+      toggle_mask(rank);
+      CHECK(have_same_bits(tensors[rank], tensors[0]));
+    }
+    CHECK(std::isinf(tensors[0][place]) == std::isinf(sum[place]));
+    overflows += std::isinf(sum[place]);
+    lossy_results += !have_same_bits(tensors[0], sum);
+  }
+  CHECK((3 < overflows && overflows < 15));
+  CHECK(lossy_results == 6);
+}
+
 TEST_CASE("a frame that is damaged on its way fails the call, and names its sender") {
   for (const int subject : {1, 7}) {
     for (const size_t place : {0, 30}) {

@@ -43,12 +43,10 @@ Call call_of(CallKind kind, int size, size_t bytes, bool can_fold = true) {
 template <typename Visit>
 void for_each_step(const Call& call, const Topology& topology, int rank, Visit visit) {
   const Choice choice = choose(call, rank, topology);
-  const algorithms::Position here{rank, topology.layout.size(), choice.piece_bytes,
-                                  topology.layout};
   algorithms::Steps steps;
   size_t current = 0;
   for (size_t round = 0, more = true; more; ++round, steps.clear()) {
-    more = choice.algorithm(call, here, round, steps);
+    more = choice.describe(call, rank, round, steps);
     for (const Step& step : steps) {
       if (step.kind == Step::kReceive) current = step.output.size;
       if (step.kind == Step::kLoad || step.kind == Step::kReduce || step.kind == Step::kFold) {

@@ -36,6 +36,9 @@ struct Step {
     kAppend,   // The next message of `peer`, which is as long as the current piece, is added to it.
     kCombine,  // Reduces the current piece into `output`. It holds every rank's input, from this
                // rank's on and round the ring.
+    kMeasure,  // The largest finite magnitude in `input` and earlier ones becomes the current
+               // piece.
+    kAgree,    // Takes that of every peer. If the sum could overflow, the call loses nothing.
   };
 
   Kind kind;
@@ -52,6 +55,7 @@ struct Position {
   int size;
   size_t piece_bytes;
   const Layout& layout;
+  bool has_heard_from_all = false;
 
   // Each rank starts with a different peer, so that they do not all address one at once.
   int after(int distance) const { return (rank + distance) % size; }
@@ -81,6 +85,10 @@ Algorithm all_gather_by_ring;
 Algorithm all_reduce_pairwise;
 Algorithm all_reduce_by_chain;
 
+// Comes before a lossy sum. Whether a sum overflows can turn on the last bit of its smallest term,
+// so no rank can tell from its own values whether it may round them.
+void agree_on_range(const Call& call, Position here, Steps& steps);
+
 // What each rank reduces of an all-reduce. The last shares may be shorter, or empty.
 inline size_t bytes_of_share(const Call& call, int ranks) {
   const size_t element_bytes = call.kernel.element_bytes;
@@ -99,6 +107,7 @@ inline void receive(Steps& steps, Span piece, int peer) {
 // Every rank hears from every other before any data moves. So they start together, and a time-out
 // names the rank that is missing, and not a neighbour that waits for it too.
 inline void call_the_roll(Position here, Steps& steps) {
+  if (here.has_heard_from_all) return;
   for (int distance = 1; distance < here.size; ++distance) send(steps, {}, here.after(distance));
   for (int distance = 1; distance < here.size; ++distance)
     receive(steps, {}, here.before(distance));

@@ -12,6 +12,16 @@ bool wants_result(const Signature& call, int rank) {
 
 }  // namespace
 
+void agree_on_range(const Call& call, Position here, Steps& steps) {
+  for (const Span input : call.inputs.empty() ? Spans{call.input} : call.inputs) {
+    for (size_t index = 0; index < here.pieces_in(input.size); ++index)
+      steps.push_back({Step::kMeasure, 0, input.piece(index, here.piece_bytes)});
+  }
+  for (int distance = 1; distance < here.size; ++distance)
+    steps.push_back({Step::kSend, here.after(distance)});
+  steps.push_back({Step::kAgree});
+}
+
 // Whoever wants a result owns all of it. A piece is sent in one round and reduced in the next.
 bool reduce_in_one_step(const Call& call, Position here, size_t round, Steps& steps) {
   const auto contribution = [&](int owner) {

@@ -23,6 +23,7 @@ struct FloatFormat {
   // Returns `room`, or the elements themselves if they are float32.
   const float* (*widen)(const std::byte* elements, float* room, size_t count);
   void (*narrow)(const float* values, std::byte* elements, size_t count);
+  float largest;  // Of its finite values.
 };
 
 struct Coding {

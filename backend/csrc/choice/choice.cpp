@@ -178,6 +178,16 @@ Choice choose(const Call& call, int rank, const Topology& topology) {
   return choice;
 }
 
+bool Choice::describe(const Call& call, int rank, size_t round, Steps& steps) const {
+  Position here{rank, layout->size(), piece_bytes, *layout};
+  // An average of finite values is finite, however they are rounded.
+  if (round == 0 && is_lossy(codec) && call.signature.operation != Operation::kAverage) {
+    agree_on_range(call, here, steps);
+    here.has_heard_from_all = true;
+  }
+  return algorithm(call, here, round, steps);
+}
+
 const char* Choice::name() const {
   const std::pair<Algorithm*, const char*> names[] = {
       {alone, "local copy"},

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kBlockValues = 32;
 // So many values at a time stay in the first-level cache.
 constexpr size_t kBatchValues = 32 * kBlockValues;
-constexpr int32_t kRoundsToInfinity = 0x7f7f8000;
+constexpr int32_t kRoundsToInfinity = 0x7f7f8000, kInfinity = 0x7f800000;
 constexpr int kMantissaBits = 23, kExponentBias = 127;
 // A block's largest value is from 2^6 to 2^7 times its scale.
 constexpr int kCodeBits = 6, kLargestCode = 127;
@@ -34,6 +34,15 @@ inline int32_t largest_magnitude(const float* values, size_t count) {
   int32_t largest = 0;
 #pragma GCC unroll 1
   for (size_t i = 0; i < count; ++i) largest = std::max(largest, bits_of(values[i]) & INT32_MAX);
+  return largest;
+}
+
+PYTORCH_MPI_VECTORIZED int32_t largest_finite_magnitude(const float* values, size_t count) {
+  int32_t largest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const int32_t magnitude = bits_of(values[i]) & INT32_MAX;
+    largest = std::max(largest, magnitude & -(magnitude < kInfinity));
+  }
   return largest;
 }
 
@@ -89,6 +98,18 @@ PYTORCH_MPI_VECTORIZED void from_int8(const int8_t* codes, const uint8_t* expone
 }
 
 }  // namespace
+
+float largest_finite(Span piece, const Coding& coding) {
+  const size_t total = piece.size / coding.word_bytes;
+  alignas(64) float room[kBatchValues];
+  int32_t largest = 0;
+  for (size_t at = 0; at < total; at += kBatchValues) {
+    const size_t count = std::min(kBatchValues, total - at);
+    const float* values = coding.floats->widen(piece.data + at * coding.word_bytes, room, count);
+    largest = std::max(largest, largest_finite_magnitude(values, count));
+  }
+  return float_of(largest);
+}
 
 size_t quantized_bytes(Codec codec, size_t count) {
   return count + (codec == Codec::kInt8 ? divide_up(count, kBlockValues) : count);

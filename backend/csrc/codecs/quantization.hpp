@@ -13,6 +13,11 @@
 
 namespace pytorch_mpi::codecs {
 
+// Rounding takes no value beyond this multiple of the largest, with room for a sum's own rounding.
+constexpr double kMostGrowth = 1 + 1.0 / 64;
+
+// The largest magnitude among the finite values, or zero.
+float largest_finite(Span piece, const Coding& coding);
 size_t quantized_bytes(Codec codec, size_t count);
 // Returns false if a value is not finite, or is so large that rounding could make it infinite.
 bool quantize(Span piece, const Coding& coding, std::byte* planes);

@@ -129,10 +129,9 @@ struct Direction {
 
 void follow_steps(const Call& call, const Choice& choice, int rank, Blocks& blocks,
                   CopyPlan& plan) {
-  const algorithms::Position here{rank, choice.layout->size(), choice.piece_bytes, *choice.layout};
   algorithms::Steps steps;
   for (size_t round = 0, has_more = true; has_more; ++round, steps.clear()) {
-    has_more = choice.algorithm(call, here, round, steps);
+    has_more = choice.describe(call, rank, round, steps);
     for (algorithms::Step& step : steps) {
       if (step.kind == algorithms::Step::kCopy) {
         if (step.input == step.output) continue;

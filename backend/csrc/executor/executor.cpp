@@ -3,6 +3,7 @@
 #include <system_error>
 #include <utility>
 
+#include "codecs/quantization.hpp"
 #include "executor/refill.hpp"
 #include "executor/usage.hpp"
 
@@ -37,6 +38,7 @@ void Executor::start(const Call& call, Choice choice, Clock::duration timeout) {
     copies_ = &host_driven_copies_.emplace(std::move(plan), window, *call.device);
   }
   round_ = 0;
+  largest_ = 0;
   has_more_rounds_ = true;
   hold({}, {});
   check_.begin(call);
@@ -97,9 +99,7 @@ bool Executor::step() {
     if (!has_more_rounds_) return false;
     steps_.clear();
     next_step_ = 0;
-    const algorithms::Position here{members_.rank(), members_.size(), choice_.piece_bytes,
-                                    *choice_.layout};
-    has_more_rounds_ = choice_.algorithm(*call_, here, round_++, steps_);
+    has_more_rounds_ = choice_.describe(*call_, members_.rank(), round_++, steps_);
   }
   Step& next = steps_[next_step_];
   if (copies_ && !is_step_brought_ && !(is_step_brought_ = copies_->bring(next))) return false;
@@ -159,6 +159,12 @@ bool Executor::take(const Step& step) {
     case Step::kCombine:
       combine(step.output);
       return true;
+    case Step::kMeasure:
+      largest_ = std::max(largest_, codecs::largest_finite(step.input, coding()));
+      hold({{reinterpret_cast<std::byte*>(&largest_), sizeof largest_}}, {});
+      return true;
+    case Step::kAgree:
+      return agree();
   }
   return false;
 }
@@ -305,6 +311,27 @@ void Executor::combine(Span output) {
   kernel.reduce(output.data, sources_.data(), size, output.size / kernel.element_bytes);
 }
 
+// All ranks add the same numbers in the same order, and so decide alike.
+bool Executor::agree() {
+  const int rank = members_.rank();
+  for (int peer; (peer = peers_collected_) < members_.size(); ++peers_collected_) {
+    if (peer != rank && !next_message(peer, sizeof largest_)) return false;
+  }
+  peers_collected_ = 0;
+  double bound = 0;
+  for (int peer = 0; peer < members_.size(); ++peer) {
+    float largest = largest_;
+    if (peer != rank) {
+      std::memcpy(&largest, transport_.peek(peer)->payload.bytes.data, sizeof largest);
+      transport_.release(peer);
+    }
+    bound += largest;
+  }
+  if (bound * codecs::kMostGrowth > call_->kernel.floats->largest) choice_.codec = Codec::kLossless;
+  hold({}, {});
+  return true;
+}
+
 // Also those of the round's later steps, so that a time-out names all that are missing.
 std::vector<int> Executor::late_peers(bool has_timed_out) {
   std::vector<int> late;
@@ -324,8 +351,9 @@ std::vector<int> Executor::late_peers(bool has_timed_out) {
   // silent rank may also have finished the call and exited.
   if (blocked.kind == Step::kAppend && has_timed_out) late = check_.silent_peers();
   if (!late.empty()) return late;
-  if (blocked.kind == Step::kReduce) {
+  if (blocked.kind == Step::kReduce || blocked.kind == Step::kAgree) {
     for (int peer = 0; peer < members_.size(); ++peer) expect_from(peer);
+    if (blocked.kind == Step::kAgree) return late;
   } else if (blocked.kind != Step::kReceive) {
     late.push_back(blocked.peer);
   }

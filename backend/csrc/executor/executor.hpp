@@ -50,6 +50,7 @@ class Executor final : private Landing {
   bool trade(const Step& step);
   bool append(int peer);
   void combine(Span output);
+  bool agree();
   Coding coding() const { return {choice_.codec, call_->word_bytes, call_->kernel.floats}; }
   const Message* next_message(int peer, size_t bytes);
   std::vector<int> late_peers(bool has_timed_out);
@@ -79,7 +80,8 @@ class Executor final : private Landing {
   Span loaded_;  // The span whose bytes the current piece has.
   // The current piece's frame, once one was tried. A frame is made once, and passed on as it came.
   std::optional<Piece> frame_;
-  int peers_collected_ = 0;  // By the kReduce under way.
+  float largest_ = 0;        // Of what kMeasure has seen in this call.
+  int peers_collected_ = 0;  // By the kReduce or kAgree under way.
   std::vector<const std::byte*> sources_;
   std::vector<Piece> decoded_sources_;
 };

@@ -157,6 +157,13 @@ Kernel kernel() {
           kIsWide && !std::is_same_v<Method, Average>};
 }
 
+template <typename Format>
+constexpr float kLargest = std::numeric_limits<float>::max();
+template <>
+constexpr float kLargest<formats::BFloat16> = 0x1.fep127f;
+template <>
+constexpr float kLargest<formats::Float16> = 65504;
+
 // Lets a lossy codec carry the kernel's sources, if float32 holds them and they can be made
 // shorter.
 template <typename Format>
@@ -169,7 +176,8 @@ Kernel allowing_loss(Kernel sum) {
         },
         [](const float* values, std::byte* elements, size_t count) {
           Format::narrow(values, reinterpret_cast<Stored*>(elements), count);
-        }};
+        },
+        kLargest<Format>};
     sum.floats = &kFloats;
   }
   return sum;

@@ -14,7 +14,7 @@ namespace pytorch_mpi {
 
 // Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
 // notices, greetings, shared memory, or which steps an algorithm takes.
-constexpr uint32_t kWireProtocol = 6;
+constexpr uint32_t kWireProtocol = 7;
 
 struct Header {
   uint32_t call;          // The number of the collective, or of the transfer, that it belongs to.
@@ -36,6 +36,13 @@ struct Header {
     return value;
   }
 };
+
+// Small messages leave without asking their receiver, until so much of them may be waiting there.
+constexpr size_t kLongestBacklog = 4 << 20;
+// What a message adds to that. Keeping even an empty one takes memory, in MPI or here.
+constexpr size_t backlog_of(size_t payload_bytes) {
+  return payload_bytes + 512;
+}
 
 struct Message {
   Header header;
