@@ -179,6 +179,23 @@ TEST_CASE("a long transfer does not hold up a later one") {
   CHECK(!receives[0]->has_ended);
 }
 
+TEST_CASE("small sends wait for credit, and go on as they are received") {
+  PostOffice office(2, 1);
+  constexpr size_t kAhead = kLongestBacklog / backlog_of(sizeof(Word)), kCount = 2 * kAhead;
+  std::vector<Posted> sends;
+  for (Word number = 0; number < kCount; ++number)
+    sends.push_back(office.post(0, true, 1, 0, {number}));
+  office.settle();
+  CHECK(sends[kAhead - 1]->has_ended);
+  for (Word number = 0; number < kCount; ++number) {
+    if (number < kAhead) REQUIRE(!sends[kAhead + number]->has_ended);
+    const Posted receive = office.post(1, false, 0, 0, Words(1));
+    office.settle();
+    REQUIRE(receive->words == Words{number});
+    if (number < kAhead) REQUIRE(sends[kAhead + number]->has_ended);
+  }
+}
+
 TEST_CASE("a message that is too long is an error, and writes nothing") {
   for (const size_t length : {size_t{3}, 5 * kPieceWords}) {
     PostOffice office(2, 1);

@@ -8,6 +8,7 @@ namespace {
 constexpr size_t kLargestWhole = 16 << 10;
 // For each peer, so that a device copies while the link is busy.
 constexpr size_t kPiecesCopiedAhead = 2;
+constexpr Duration kBacklogReadEvery{100};
 
 template <typename Map>
 typename Map::mapped_type find(const Map& map, uint32_t id) {
@@ -43,7 +44,9 @@ bool Mailbox::poll() {
   return events_ != events_before;
 }
 
-void Mailbox::move_everything() {
+// Returns whether anything was announced.
+bool Mailbox::read_messages() {
+  const uint64_t order_before = next_order_;
   events_ += transport_.progress(*this);
   for (int peer = 0; peer < members_.size(); ++peer) {
     for (const Message* message; (message = transport_.peek(peer)); ++events_) {
@@ -51,6 +54,20 @@ void Mailbox::move_everything() {
       transport_.release(peer);
     }
   }
+  return next_order_ != order_before;
+}
+
+// A request for credit waits behind its sender's backlog, and a slow receiver must find it in time.
+// MPI may need a second poll to show what the first has read.
+void Mailbox::read_backlog() {
+  const auto now = Clock::now();
+  if (now - backlog_read_at_ < kBacklogReadEvery) return;
+  for (int idle_polls = 0; idle_polls < 3;) idle_polls = read_messages() ? 0 : idle_polls + 1;
+  backlog_read_at_ = now;
+}
+
+void Mailbox::move_everything() {
+  if (read_messages()) read_backlog();
   for (size_t left = matches_.size(); left > 0; --left) {
     const bool is_ready = matches_.front().receive->is_ready();
     Match match = std::move(matches_.front());
@@ -87,6 +104,12 @@ Span Mailbox::piece_of(Transfer& transfer, size_t offset) {
 // Transfers that were withdrawn stay in the two queues until their turn.
 void Mailbox::send_next(int peer) {
   Link& link = links_[peer];
+  if (!link.unannounced.empty() && link.credit.should_ask())
+    link.replies.push_back(about_credit(Kind::kAskCredit, 0));
+  if (link.is_asked_for_credit && link.credit_owed) {
+    link.is_asked_for_credit = false;
+    link.replies.push_back(about_credit(Kind::kCredit, std::exchange(link.credit_owed, 0)));
+  }
   for (; !link.replies.empty() && transport_.has_room(peer); ++events_) {
     transport_.send(peer, link.replies.front(), {});
     link.replies.pop_front();
@@ -95,6 +118,7 @@ void Mailbox::send_next(int peer) {
     const Pointer& send = link.unannounced.front();
     if (send->state_ == State::kEnded) continue;
     if (!transport_.has_room(peer) || !send->is_ready()) break;
+    if (travels_whole(*send) && !link.credit.spend(backlog_of(send->bytes))) break;
     announce(send);
   }
   // A few at a time, so that one long tensor does not keep the other transfers waiting.
@@ -123,9 +147,13 @@ void Mailbox::copy_next_pieces(int peer) {
   }
 }
 
+bool Mailbox::travels_whole(const Transfer& send) const {
+  return send.bytes <= std::min(kLargestWhole, piece_bytes_);
+}
+
 void Mailbox::announce(const Pointer& send) {
   ++events_;
-  if (send->bytes > std::min(kLargestWhole, piece_bytes_)) {
+  if (!travels_whole(*send)) {
     const Label label = label_of(Kind::kOffer, *send);
     transport_.send(send->peer, Header::with(send->id_, 0, label), {});
     links_[send->peer].offered.emplace(send->id_, send);
@@ -174,6 +202,11 @@ void Mailbox::handle(int peer, const Message& message) {
   if (label.kind == Kind::kSenderLeft) return forget_offer(peer, id);
 
   Link& link = links_[peer];
+  if (label.kind == Kind::kCredit) return link.credit.receive(label.bytes);
+  if (label.kind == Kind::kAskCredit) {
+    link.is_asked_for_credit = true;
+    return;
+  }
   const Pointer send = find(link.offered, id);
   if (!send) return;
   if (label.kind == Kind::kAccept) {
@@ -256,6 +289,8 @@ void Mailbox::serve(Match match) {
   receive->peer = announcement.peer;
   receive->id_ = announcement.id;
   receive->message_bytes_ = announcement.label.bytes;
+  if (announcement.label.kind == Kind::kWhole)
+    links_[announcement.peer].credit_owed += backlog_of(announcement.label.bytes);
   if (announcement.label.kind == Kind::kLastPiece) {
     return end(receive, "the message was lost when an earlier receive gave up on it.");
   }
@@ -279,6 +314,10 @@ void Mailbox::serve(Match match) {
 
 void Mailbox::reply(int peer, Kind kind, uint32_t id, const Transfer& transfer) {
   links_[peer].replies.push_back(Header::with(id, 0, label_of(kind, transfer)));
+}
+
+Header Mailbox::about_credit(Kind kind, size_t bytes) {
+  return Header::with(0, 0, Label{kind, 0, bytes, 0});
 }
 
 Mailbox::Label Mailbox::label_of(Kind kind, const Transfer& transfer) {

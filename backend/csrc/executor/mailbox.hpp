@@ -1,8 +1,8 @@
 // Executes sends and receives, which unlike collectives are many at a time and match by tag.
 //
-// A small tensor travels *whole*. A larger one is *offered*, and follows in pieces once the
-// receiver has *accepted* it. As with collectives, the transport sees only copies. So a transfer
-// that has ended, however it did, has no more use for its tensor.
+// A small tensor travels *whole*, on credit. A larger one is *offered*, and follows in pieces once
+// the receiver has *accepted* it. As with collectives, the transport sees only copies. So a
+// transfer that has ended, however it did, has no more use for its tensor.
 #pragma once
 
 #include <deque>
@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/call.hpp"
+#include "executor/credit.hpp"
 #include "executor/framing.hpp"
 #include "executor/matching.hpp"
 
@@ -92,7 +93,9 @@ class Mailbox final : private Landing {
     kLastPiece,
     kMisfit,
     kSenderLeft,
-    kReceiverLeft
+    kReceiverLeft,
+    kAskCredit,
+    kCredit
   };
   struct Label {
     Kind kind;
@@ -124,13 +127,19 @@ class Mailbox final : private Landing {
     std::map<uint32_t, Pointer> offered;  // Also the accepted ones.
     std::map<uint32_t, Pointer> receiving;
     std::map<uint32_t, std::pair<int, uint64_t>> unmatched_offers;  // Their tags and orders.
+    Credit credit;
+    size_t credit_owed = 0;  // For the peer's whole messages that have been received.
+    bool is_asked_for_credit = false;
   };
 
   std::optional<Piece> room_for(int peer, const Header& header) override;
   Residence residence_of(Transfer& transfer) const;
   Span piece_of(Transfer& transfer, size_t offset);
+  bool read_messages();
+  void read_backlog();
   void move_everything();
   void send_next(int peer);
+  bool travels_whole(const Transfer& send) const;
   void announce(const Pointer& send);
   void copy_next_pieces(int peer);
   void send_piece(const Pointer& send, const Piece& piece);
@@ -141,6 +150,7 @@ class Mailbox final : private Landing {
   void match_receive(Pointer receive);
   void serve(Match match);
   void reply(int peer, Kind kind, uint32_t id, const Transfer& transfer);
+  static Header about_credit(Kind kind, size_t bytes);
   static Label label_of(Kind kind, const Transfer& transfer);
   std::string misfit(const Label& send, const Label& receive) const;
   void withdraw(const Pointer& transfer);
@@ -156,6 +166,7 @@ class Mailbox final : private Landing {
   const TypeNamer name_type_;
   uint64_t next_order_ = 0;
   uint64_t events_ = 0;
+  Clock::time_point backlog_read_at_{};
   std::map<uint64_t, Pointer> under_way_;  // By order.
   std::vector<Link> links_;
   Unmatched<Pointer> unmatched_receives_;

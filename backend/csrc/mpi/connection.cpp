@@ -84,11 +84,12 @@ Connection::Connection(const std::vector<int>& world_ranks, const Settings& sett
   members.set_addresses(addresses);
   // Device memory is slow to send in small parts.
   const bool in_fragments = !settings.direct_device_path;
-  for_transfers =
-      std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses, in_fragments);
+  for_transfers = std::make_unique<MpiTransport>(runtime::for_transfers(), members, addresses,
+                                                 in_fragments, MpiTransport::Traffic::kTransfers);
   if (!topology.shares_memory) {
-    for_collectives = std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses,
-                                                     in_fragments);
+    for_collectives =
+        std::make_unique<MpiTransport>(runtime::for_collectives(), members, addresses, in_fragments,
+                                       MpiTransport::Traffic::kCollectives);
     if (topology.layout.machines() == 1 || topology.link_rate > 0) return;
     topology.link_rate =
         measure_link_rate(meeting, members, topology.layout, *for_collectives, timeout);

@@ -13,16 +13,19 @@ using runtime::check;
 
 // An enclosed payload starts here, where elements of any type are aligned.
 constexpr size_t kHeaderRoom = 48;
-static_assert(sizeof(Header) <= kHeaderRoom && kHeaderRoom % kLargestElement == 0);
+static_assert(sizeof(Header) < kHeaderRoom && kHeaderRoom % kLargestElement == 0);
+// The byte after the header says whether the payload is enclosed. Even an empty one may not be.
+constexpr size_t kIsEnclosed = sizeof(Header);
 
 }  // namespace
 
 MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
-                           std::vector<int> addresses, bool in_fragments)
+                           std::vector<int> addresses, bool in_fragments, Traffic traffic)
     : communicator_(communicator),
       members_(members),
       addresses_(std::move(addresses)),
       fragment_bytes_(in_fragments ? kFragmentBytes : INT_MAX),
+      traffic_(traffic),
       peer_of_world_rank_(runtime::size(), -1),
       links_(members.size()) {
   static_assert(kMessagesOutgoing >= algorithms::kMessagesAhead);
@@ -45,14 +48,22 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   const bool is_copied = !needs_buffer(header.bytes) && !payload.is_on_device;
   const size_t copied_bytes = is_copied ? header.bytes : 0;
   Link& link = links_[peer];
-  if (std::exchange(link.latest_call, header.call) != header.call) link.enclosed_run = 0;
+  if (link.latest_call != header.call) {
+    // A peer that has reached that call has taken all that came before it.
+    if (static_cast<int32_t>(link.latest_call_heard - link.latest_call) >= 0) link.backlog = 0;
+    link.latest_call = header.call;
+    link.enclosed_run = 0;
+  }
   link.enclosed_run += copied_bytes;
-  const bool is_enclosed = is_copied && link.enclosed_run <= kLongestEnclosedRun;
+  if (traffic_ == Traffic::kCollectives) link.backlog += backlog_of(copied_bytes);
+  const bool is_enclosed =
+      is_copied && link.enclosed_run <= kLongestEnclosedRun && link.backlog <= kLongestBacklog;
 
   InFlight& sent = link.outgoing.emplace_back();
   sent.envelope.reset(new std::byte[kHeaderRoom + copied_bytes]);
   std::fill_n(sent.envelope.get(), kHeaderRoom, std::byte{0});
   std::memcpy(sent.envelope.get(), &header, sizeof header);
+  sent.envelope[kIsEnclosed] = std::byte{is_enclosed};
   std::copy_n(payload.bytes.data, copied_bytes, sent.envelope.get() + kHeaderRoom);
 
   const auto post = [&](Span bytes, int tag, bool is_synchronous) {
@@ -66,7 +77,7 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   post({sent.envelope.get(), kHeaderRoom + (is_enclosed ? copied_bytes : 0)}, 2 * addresses_[peer],
        false);
   if (!is_enclosed) {
-    link.enclosed_run = 0;
+    link.enclosed_run = link.backlog = 0;
     sent.message.payload =
         is_copied ? Piece{{sent.envelope.get() + kHeaderRoom, copied_bytes}} : payload;
     const Spans parts = fragments(header, sent.message.payload);
@@ -79,7 +90,7 @@ Spans MpiTransport::fragments(const Header& header, const Piece& payload) const 
   const Span whole{payload.bytes.data, header.bytes};
   // Open MPI deals messages out to its links in turn, so two links need an even number, all alike.
   const size_t least = divide_up(whole.size, fragment_bytes_);
-  Spans parts(least == 1 ? 1 : least + least % 2);
+  Spans parts(least <= 1 ? 1 : least + least % 2);
   for (size_t i = 0; i < parts.size(); ++i)
     parts[i] = whole.piece(i, divide_up(whole.size, parts.size()));
   return parts;
@@ -102,7 +113,9 @@ const Message* MpiTransport::peek(int peer) {
 }
 
 void MpiTransport::release(int peer) {
-  links_[peer].incoming.pop_front();
+  Link& link = links_[peer];
+  link.latest_call_heard = link.incoming.front().message.header.call;
+  link.incoming.pop_front();
 }
 
 bool MpiTransport::progress(Landing& landing) {
@@ -129,7 +142,6 @@ bool MpiTransport::read_envelopes() {
   check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
   InFlight& arriving = links_.at(peer_of_world_rank_[status.MPI_SOURCE]).incoming.emplace_back();
   arriving.envelope.reset(new std::byte[bytes]);
-  arriving.envelope_bytes = bytes;
   MPI_Request request;
   check(MPI_Irecv(arriving.envelope.get(), bytes, MPI_BYTE, status.MPI_SOURCE, tag, communicator_,
                   &request),
@@ -164,7 +176,7 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
     Header& header = arriving.message.header;
     Piece& payload = arriving.message.payload;
     std::memcpy(&header, arriving.envelope.get(), sizeof header);
-    if (arriving.envelope_bytes == kHeaderRoom + header.bytes) {
+    if (arriving.envelope[kIsEnclosed] == std::byte{true}) {
       payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
     } else {
       auto room = landing.room_for(peer, header);

@@ -8,6 +8,7 @@
 // for the receiver's answer, which queues behind the receiver's own data, so that the two
 // directions of a link took turns. The last fragment is synchronous, which holds the sender back.
 // Nothing holds back an envelope, so in a long run of small payloads some follow by themselves too.
+// So does one whenever a rank that only sends has run too many collectives ahead of its receiver.
 #pragma once
 
 #include <mpi.h>
@@ -21,9 +22,12 @@ namespace pytorch_mpi {
 // Callers hold a pass of runtime::mpi_gate().
 class MpiTransport final : public Transport {
  public:
+  // Transfers are received in any order, so only the mailbox can tell when to hold those back.
+  enum class Traffic { kCollectives, kTransfers };
+
   // Rank r receives on `communicator` with the tags 2 * addresses[r] and the next.
   MpiTransport(MPI_Comm communicator, const Members& members, std::vector<int> addresses,
-               bool in_fragments);
+               bool in_fragments, Traffic traffic);
   ~MpiTransport() override;
 
   bool needs_buffer(size_t bytes) const override { return bytes > kLargestEnclosed; }
@@ -44,7 +48,6 @@ class MpiTransport final : public Transport {
 
   struct InFlight {
     std::unique_ptr<std::byte[]> envelope;
-    size_t envelope_bytes = 0;
     Message message{};
     bool has_payload = false;  // Incoming only: enclosed, or asked for.
     int requests = 0;
@@ -54,6 +57,8 @@ class MpiTransport final : public Transport {
     std::deque<InFlight> incoming;
     uint32_t latest_call = 0;
     size_t enclosed_run = 0;  // In bytes, of that call.
+    uint32_t latest_call_heard = 0;
+    size_t backlog = 0;  // What the peer may not have taken yet.
   };
 
   Spans fragments(const Header& header, const Piece& payload) const;
@@ -66,6 +71,7 @@ class MpiTransport final : public Transport {
   const Members& members_;
   const std::vector<int> addresses_;
   const size_t fragment_bytes_;
+  const Traffic traffic_;
   std::vector<int> peer_of_world_rank_;
   std::vector<Link> links_;
   std::vector<MPI_Request> requests_;
