@@ -89,6 +89,7 @@ class Pool:
 def serve(folder):
     import torch.distributed as dist
 
+    sys.path.append(str(jobs.HERE.parent))  # As pytest.ini does.
     dist.init_process_group("mpi", timeout=timedelta(seconds=jobs.PATIENCE))
     with connection.Listener(f"{folder}/{dist.get_rank()}") as listener:
         tests = listener.accept()

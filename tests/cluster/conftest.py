@@ -1,4 +1,4 @@
-"""Builds the stack with DeepSpeed, installs it, and sets up the test hosts.
+"""Builds the stack and installs it once. Each of pytest's workers gets test hosts of its own.
 
 MPIFORGE_TEST_PREFIX names an environment to use instead, which saves the build and the install.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from testbed import Testbed
 
-from mpiforge.base import conda
+from mpiforge.base import conda, files
 
 _PROGRAMS = (
     "ip",
@@ -28,36 +28,56 @@ _PROGRAMS = (
     "slurmctld",
     "slurmd",
 )
-_IMPORTS = """
-import deepspeed, torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboard
+_IMPORTS = "import torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboard"
+_DEEPSPEEDS_IMPORTS = """
+import deepspeed
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
 """
+_SCRATCH_VARIABLE = "MPIFORGE_TEST_SCRATCH"
 
 
-@pytest.fixture(scope="session")
-def scratch():
-    # Not under /tmp, since each test host has its own.
-    with tempfile.TemporaryDirectory(prefix="mpiforge-cluster-", dir="/var/tmp") as folder:
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Not under /tmp, since each test host has its own.
+        folder = tempfile.mkdtemp(prefix="mpiforge-cluster-", dir="/var/tmp")
         Path(folder).chmod(0o755)
-        yield Path(folder)
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+        os.environ[_SCRATCH_VARIABLE] = folder
 
 
 @pytest.fixture(scope="session")
-def prefix(scratch):
+def scratch(worker_id):
+    folder = Path(os.environ[_SCRATCH_VARIABLE], worker_id)
+    folder.mkdir(mode=0o755)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prefix(request, scratch):
     if given := os.environ.get("MPIFORGE_TEST_PREFIX"):
         return Path(given)
-    subprocess.run([sys.executable, "-m", "mpiforge", "build", "deepspeed"], check=True)
+    prefix, done = scratch.with_name("env"), scratch.with_name("installed")
+    with files.locked(scratch.with_name("lock")):
+        if not done.exists():
+            install(prefix, any("deepspeed" in item.path.name for item in request.session.items))
+            done.touch()
+    return prefix
+
+
+def install(prefix, with_deepspeed):
+    package = "deepspeed" if with_deepspeed else "pytorch-mpi"
+    subprocess.run([sys.executable, "-m", "mpiforge", "build", package], check=True)
     channel = Path(os.environ.get("MPIFORGE_CHANNEL", "channel")).resolve().as_uri()
-    specs = ["deepspeed", "pip", "transformers 5.*"]
+    specs = [package, "pip", *["transformers 5.*"] * with_deepspeed]
     packages = conda.solve(specs, [channel, "conda-forge"], conda.this_platform(), {})
-    conda.install(packages, scratch / "env", conda.this_platform())
-    python = scratch / "env/bin/python"
+    conda.install(packages, prefix, conda.this_platform())
+    python = prefix / "bin/python"
     # conda-forge's needs a gRPC for the same Abseil as PyTorch's, and there is not always one.
     subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorboard==2.*"], check=True)
     # The test user cannot write bytecode, so every rank would compile these again.
     writing = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    subprocess.run([python, "-c", _IMPORTS], env=writing, check=True)
-    return scratch / "env"
+    imports = _IMPORTS + _DEEPSPEEDS_IMPORTS * with_deepspeed
+    subprocess.run([python, "-c", imports], env=writing, check=True)
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ import pytest
 from testbed import HERE, succeeded
 from training import losses, python
 
+pytestmark = pytest.mark.full
+
 MODEL = "distilbert/distilgpt2"
 TOLERANCE = {"torch.float32": 1e-4, "torch.bfloat16": 0.03}
 

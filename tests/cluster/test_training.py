@@ -45,6 +45,7 @@ def test_a_gloo_script_for_torchrun_runs_unchanged(node1):
     assert_trained_like_one_process(node1, 3, "runs/gloo")
 
 
+@pytest.mark.full
 def test_fsdp2_in_bfloat16_follows_one_process_in_float32(node1):
     done = node1.pytorch_mpi("run", "--hostfile", "hosts", "train_fsdp.py", "--steps", "20")
     expected, of_saved, of_one_process = json.loads(python(node1, "one_process_fsdp.py", "20"))

@@ -209,6 +209,7 @@ def test_jobs_and_ccache_reach_the_build(forge):
     assert f"seen 7 {forge.root}/cc" in (forge.root / f"here/{TARGET}/app.log").read_text()
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("conda")
 def test_conda_build_builds_and_tests_the_same_recipes(chain):
     chain.recipe("app", needs=["mid"], test="false")

@@ -12,6 +12,7 @@ int main(void) { struct utsname name; uname(&name); return puts(name.machine) < 
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it cross-builds from x86")
 def test_a_recipe_is_cross_built_and_its_tests_run_under_qemu(forge):
     if subprocess.run(["unshare", "-Urm", "sh", "-c", MOUNT]).returncode != 0:

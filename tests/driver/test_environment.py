@@ -57,6 +57,7 @@ def test_packages_that_need_only_each_other_stay(built):
     assert installed(built.root / "env").keys() == {"zlow", "mid", "app", "hen", "egg"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("installer", ["mpiforge", "conda"])
 def test_other_packages_are_added_and_keep_their_builds_through_an_update(built, conda, installer):
     built.recipe("extra")
@@ -75,6 +76,7 @@ def test_other_packages_are_added_and_keep_their_builds_through_an_update(built,
     assert installed(built.root / "env") == ours | {"extra": second}
 
 
+@pytest.mark.full
 def test_an_environments_python_changes_only_when_it_is_named(forge):
     for version in ("3.11.1", "3.12.1"):
         forge.recipe("python", package={"name": "python", "version": version})

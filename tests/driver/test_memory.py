@@ -50,6 +50,7 @@ def hungry_recipe(forge, mebibytes):
     (forge.recipes / "big/Makefile").write_text(rule)
 
 
+@pytest.mark.full
 def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(forge, capped):
     hungry_recipe(forge, 300)
     done = forge.run("build", "--jobs", 2, wrapper=capped)
@@ -59,6 +60,7 @@ def test_a_compiler_killed_for_memory_is_retried_with_fewer_jobs(forge, capped):
     assert forge.names() == ["big"]
 
 
+@pytest.mark.full
 def test_a_build_that_does_not_fit_with_one_job_says_what_it_needs(forge, capped):
     hungry_recipe(forge, 700)
     message = forge.error("build", "--jobs", 2, wrapper=capped, status=1)

@@ -48,6 +48,7 @@ def test_a_machine_with_nothing_is_told_what_it_needs(machine):
     assert "micromamba, mamba, conda, or python3" in helpless.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("installer", ["conda", "python3"])
 def test_the_pinned_pixi_is_installed_once_and_again_if_it_is_cut(machine, conda, installer):
     machine.add(**{installer: conda if installer == "conda" else sys.executable})
@@ -58,6 +59,7 @@ def test_the_pinned_pixi_is_installed_once_and_again_if_it_is_cut(machine, conda
     machine.assert_has_pixi()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("set_in", ["variable", "file"])
 def test_an_index_that_is_gone_is_passed_over(machine, tmp_path, set_in):
     machine.add(python3=sys.executable)
@@ -69,6 +71,7 @@ def test_an_index_that_is_gone_is_passed_over(machine, tmp_path, set_in):
     machine.assert_has_pixi()
 
 
+@pytest.mark.full
 def test_a_python_without_pip_or_ensurepip_is_enough(machine, tmp_path):
     if not (debian.is_available() and SYSTEM_PYTHON.exists()):
         pytest.skip("this needs apt, and Debian's own Python")

@@ -44,6 +44,7 @@ def is_running(pid):
     return status.exists() and "zombie" not in status.read_text()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("step", ["script", "test"])
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_build_leaves_no_process_and_resumes(chain, step, stop):
@@ -92,6 +93,7 @@ def test_a_kill_between_any_two_writes_to_the_channel_is_repaired(forge, renames
     assert not list(forge.channel.rglob("*.partial"))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("same_cache", [True, False])
 def test_two_builds_at_once_build_each_package_once(chain, same_cache):
     other = chain.root / ("cache" if same_cache else "other")
@@ -114,6 +116,7 @@ exit $status
 """
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("full", ["channel", "cache/work", "build"])
 def test_a_full_disk_gets_one_message_and_loses_nothing(chain, full):
     if subprocess.run(["unshare", "-Urm", "true"]).returncode != 0:
@@ -174,6 +177,7 @@ def test_a_package_with_one_flipped_bit_is_built_again_with_its_dependents(built
     assert built.names() == ["app", "app", "mid", "zlow"]
 
 
+@pytest.mark.full
 def test_a_cut_or_deleted_builder_is_installed_again(forge):
     forge.recipe("app")
     (forge.root / "cache/tools").unlink()

@@ -19,7 +19,13 @@ from mpiforge.config.variants import load_config
 REPOSITORY = Path(__file__).resolve().parents[2]
 KIT = Path("build/gpu-kit.tar.xz")
 MOST_BYTES = 50 << 20
-SOURCES = ["backend", "tests/backend", "docs/guides/libraries.md"]
+SOURCES = [
+    "backend",
+    "tests/backend",
+    "tests/figures.py",
+    "tests/skips.py",
+    "docs/guides/libraries.md",
+]
 PYTHON_TOOLS = [
     "numpy==2.*",
     "pip",
