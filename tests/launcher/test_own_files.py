@@ -234,6 +234,12 @@ def test_settings_that_only_the_host_has_count_if_they_were_sent(
     assert findings(*hosts({"train.py": "exists('a.json')"}, {"a.json": ""})) == expected
 
 
+def test_settings_that_a_host_lacks_draw_a_warning(hosts):
+    desk, board = hosts({"train.py": "ConfigParser().read('a.ini'); save('out.json')"}, {})
+    write(desk.disk, {"a.ini": "", "out.json": ""})
+    assert findings(desk, board) == ["warning: it has no a.ini"]
+
+
 @pytest.mark.parametrize(("state", "verdict"), [("synced", outdated), ("unlisted", own)])
 def test_a_host_may_have_its_own_build_but_no_stale_one(hosts, monkeypatch, state, verdict):
     monkeypatch.setattr(manifest, "states", lambda names: [state] * len(names))

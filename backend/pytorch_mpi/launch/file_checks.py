@@ -28,6 +28,8 @@ class Differences(NamedTuple):
     extra: list[str]
     # Settings and compiled files that the host itself has written.
     own: list[str]
+    # Often only rank 0 reads or writes these.
+    missing_settings: list[str]
 
 
 def copy_command(path: Path, host: Host) -> str:
@@ -115,6 +117,10 @@ def report(launcher: Node, node: Node, files: Differences, is_synced: bool) -> I
         remedy = f"Its ranks will use that. `pytorch-mpi sync --overwrite` sends {launcher.name}'s."
         cause = f"it has its own version of {_some(files.own)}"
         yield Finding(node.name, "files", cause, remedy, "warning")
+    if names := files.missing_settings:
+        copy = copy_command(Path(names[0]), node.host)
+        remedy = f"If its ranks read it, copy it there, as with `{copy}`."
+        yield Finding(node.name, "files", f"it has no {_some(names)}", remedy, "warning")
 
 
 def _differing(
@@ -128,8 +134,8 @@ def _differing(
 
     def matters(name: str, own: OwnFile) -> bool:
         if own.kind == "settings":
-            # A host may lack one, since often only rank 0 reads or writes it.
-            return bool(theirs[name])
+            # JSON that only the launcher has is mostly what rank 0 wrote in an earlier job.
+            return bool(theirs[name]) or not name.endswith(".json")
         if own.kind == "compiled" and not theirs[name] and _stem(name) in compiled_there:
             return False
         return own.is_certain or bool(ours[name] and theirs[name])
@@ -147,10 +153,12 @@ def _sort(
     theirs: Mapping[str, str | None],
     written_there: Sequence[str],
 ) -> Differences:
-    found = Differences([], [], [], [])
+    found = Differences([], [], [], [], [])
     for name, own in files.items():
         is_settings = own.kind == "settings"
-        if not (theirs[name] and name in written_there):
+        if is_settings and not theirs[name]:
+            found.missing_settings.append(name)
+        elif not (theirs[name] and name in written_there):
             lacking = found.stale_settings if is_settings else found.outdated
             (lacking if ours[name] else found.extra).append(name)
         # Settings that only the host has are the output of its ranks.
