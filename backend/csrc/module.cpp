@@ -102,7 +102,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("is_one_machine", runtime::is_one_machine);
   module.def("all_gather_text", gather_from_world, WithoutGil());
   module.def("prepare_for_exit", runtime::prepare_for_exit, WithoutGil());
-  module.def("finish", runtime::finish, WithoutGil());
+  // With the GIL, so that the other threads of a program that has called os._exit stand still.
+  module.def("finish", runtime::finish);
   module.def("exit_when_closed", runtime::exit_when_closed);
   module.def("end_job_after", runtime::end_job_after);
   module.def("set_stopping_socket", runtime::set_stopping_socket);

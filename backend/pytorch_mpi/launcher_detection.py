@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import shlex
+import sys
 
 _REMEDY = "Start it with `pytorch-mpi run`, this MPI's mpirun, `srun --mpi=pmix` or torchrun."
 _CLAIM = "PYTORCH_MPI_CLAIMED_RANK"
@@ -24,15 +26,22 @@ def claim_rank() -> None:
         os.environ[_CLAIM] = f"{os.getpid()}:{identity}"
 
 
+def is_child_of_a_rank() -> bool:
+    """MPI_Init would then hang: https://github.com/open-mpi/ompi/issues/12027"""
+    owner, _, claimed = os.environ.get(_CLAIM, "").partition(":")
+    return bool(owner) and owner != str(os.getpid()) and claimed == _identity()
+
+
 def unavailable_reason(world_size: int = -1) -> str | None:
     """Say why MPI cannot connect this job's processes, if the environment shows that it cannot.
 
     `world_size` is the size that the program itself states, if it does.
     """
-    if _is_child_of_a_rank():
+    if is_child_of_a_rank():
         return (
             "This process was started by a rank of an MPI job, and cannot take that rank's place. "
-            "Communicate from the rank itself, or use another backend here."
+            f"Start its program as the rank, with `pytorch-mpi run {_own_program()} ...`, or name "
+            '"gloo" or "nccl" here.'
         )
     if _is_started_by("OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"):
         return None
@@ -43,7 +52,7 @@ def needs_bootstrap(world_size: int, *, is_replacement: bool) -> bool:
     """Return whether this is a worker of a job that MPI does not know. All its workers agree."""
     size = world_size if world_size > 0 else _count("WORLD_SIZE")
     is_child = multiprocessing.parent_process() is not None
-    if _is_child_of_a_rank() or (is_child and is_replacement):
+    if is_child_of_a_rank() or (is_child and is_replacement):
         return is_replacement
     if not _is_started_by("OMPI_COMM_WORLD_SIZE", "PMIX_RANK"):
         return is_replacement or unavailable_reason(world_size) is not None
@@ -57,7 +66,7 @@ def needs_bootstrap(world_size: int, *, is_replacement: bool) -> bool:
 def has_only_sruns_pmi() -> bool:
     """Plain srun offers PMI-2 on some clusters, which Open MPI 5 does not speak."""
     is_step = _count("SLURM_STEP_NUM_TASKS") > 1 and "PMIX_RANK" not in os.environ
-    return is_step and _is_started_by("PMI_RANK") and not _is_child_of_a_rank()
+    return is_step and _is_started_by("PMI_RANK") and not is_child_of_a_rank()
 
 
 def complete_from_slurm(url: str, rank: int, size: int) -> tuple[str, int, int]:
@@ -119,10 +128,12 @@ def _is_started_by(*names: str) -> bool:
     return "TORCHELASTIC_RUN_ID" not in os.environ and any(name in os.environ for name in names)
 
 
-def _is_child_of_a_rank() -> bool:
-    """MPI_Init would then hang: https://github.com/open-mpi/ompi/issues/12027"""
-    owner, _, claimed = os.environ.get(_CLAIM, "").partition(":")
-    return bool(owner) and owner != str(os.getpid()) and claimed == _identity()
+def _own_program() -> str:
+    """Without its arguments, which may hold secrets."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return shlex.join(["-m", spec.name.removesuffix(".__main__")])
+    return shlex.quote(getattr(main, "__file__", "SCRIPT"))
 
 
 def _identity() -> str:

@@ -1,21 +1,21 @@
 """This process's place in the MPI job. MPI starts once, and outlives every process group."""
 
 import json
-import multiprocessing
 import os
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from types import ModuleType, TracebackType
-from typing import Any, NamedTuple, NoReturn
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from pytorch_mpi import (
     callback_order,
     cuda_startup,
+    exiting,
     extension,
     flight_recorder,
     launcher_detection,
@@ -23,9 +23,6 @@ from pytorch_mpi import (
     replacement,
     settings,
 )
-
-# After an uncaught exception, exit handlers and other threads get this long.
-_TIME_TO_EXIT = timedelta(seconds=1)
 
 
 class Worker(NamedTuple):
@@ -109,6 +106,8 @@ def has_open_mpi_5() -> bool:
 def is_available() -> bool:
     if has_started():
         return True
+    if launcher_detection.is_child_of_a_rank():
+        return False  # Libraries then name Gloo, in whose place ours can connect such children.
     # Under torchrun, libraries that prefer MPI have chosen Gloo so far, and must keep that.
     keeps_gloo = launcher_detection.unavailable_reason() and "gloo" not in (
         settings.replaces() or ()
@@ -147,8 +146,6 @@ def bootstrap(worker: Worker, timeout: timedelta) -> World:
             f"MPI made worker {worker.rank} of {worker.size} its rank {here.rank} of {here.size}. "
             f"Install the mpirun that belongs to {library}, or use `pytorch-mpi run`."
         )
-    if multiprocessing.parent_process():
-        _finish_on_forked_exit()
     return here
 
 
@@ -167,25 +164,12 @@ def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: tim
         _native.start(timeout)
     launcher_detection.claim_rank()
     callback_order.install(_native)
-    _end_job_on_uncaught_exception(_native)
+    exiting.install(_native)
     flight_recorder.start(_native)
     _world = World(_native, chosen, timeout, address)
     agent_link.report_usage(_native, _world.rank)
     launcher_detection.export_torchruns_names(_world.rank, _world.size)
     return _world
-
-
-def _finish_on_forked_exit() -> None:
-    """A process that multiprocessing has forked leaves by os._exit, which MPI takes for a crash."""
-    original = os._exit
-
-    def finishing(status: int) -> NoReturn:
-        assert _native
-        _native.prepare_for_exit()
-        _native.finish(status)
-        original(status)
-
-    os._exit = finishing
 
 
 def prepare_for_exit() -> None:
@@ -198,15 +182,3 @@ def _warn_of_another_mpi() -> None:
     """Said beforehand, since Open MPI then loses its defaults, or fails and names no cause."""
     for name in mpi_installation.find_misleading_variables():
         sys.stderr.write("pytorch-mpi: warning: {}. {}\n".format(*mpi_installation.explain(name)))
-
-
-def _end_job_on_uncaught_exception(native: ModuleType) -> None:
-    """A failed rank ends the job when it exits, but a thread or mpi4py can keep it from exiting."""
-    previous_hook = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        previous_hook(kind, error, trace)
-        if not (sys.flags.inspect or hasattr(sys, "ps1")):
-            native.end_job_after(_TIME_TO_EXIT, f"uncaught {kind.__name__}")
-
-    sys.excepthook = hook

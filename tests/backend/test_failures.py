@@ -46,6 +46,7 @@ def assert_ended_after(outcome, seconds):
 FAILURES = {
     "exception": ("", "raise ValueError('bad batch')", "ValueError: bad batch"),
     "exit status": ("", "sys.exit(3)", "rank 1: exited with status 3"),
+    "os._exit": ("", "os._exit(3)", "rank 1: exited with status 3"),
     "kill": ("", "os.kill(os.getpid(), 9)", "signal 9"),
     "exception with work pending": (
         "",
@@ -78,7 +79,7 @@ dist.all_reduce(torch.ones(1))
     outcome = jobs.finish(jobs.start([*jobs.mpirun(2), sys.executable, script]))
     assert cause in outcome.stderr
     assert_ended_at_once(outcome, float(*facts(outcome, "time")), facts(outcome, "pid"))
-    if failure == "exit status":
+    if failure in ("exit status", "os._exit"):
         assert outcome.status == 3
 
 

@@ -380,7 +380,10 @@ void exit_when_closed(int pipe) {
 }
 
 void finish(int status) {
-  if (state.started) on_process_exit(status, nullptr);
+  if (!state.started) return;
+  on_process_exit(status, nullptr);
+  // The exit handler of a library that started MPI, such as mpi4py, is skipped too.
+  if (!state.mpi_gate.is_closed()) MPI_Finalize();
 }
 
 void log(const std::string& message) {
