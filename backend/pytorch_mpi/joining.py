@@ -1,7 +1,6 @@
 """Reconciles what a program says of its rank, size and store with the job that MPI knows."""
 
 import os
-import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,9 +10,6 @@ from typing import Any
 import torch.distributed as dist
 
 from pytorch_mpi import launcher_detection, world
-
-# They share out the data by the rank that they have passed, and never ask which they have got.
-_LIGHTNING = ("lightning.fabric", "lightning_fabric")
 
 
 def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple[world.World, Any]:
@@ -50,6 +46,24 @@ def for_later_group(timeout: timedelta, *, is_replacement: bool) -> None:
             f"This process is rank {rank} of {size} in the default group, but rank {here.rank} of "
             f"{here.size} for MPI. Number the default group as MPI does, or make it with backend "
             '"mpi".'
+        )
+
+
+def require_own_job(rank: int, size: int, timeout: timedelta) -> None:
+    """For a group that a library makes from its own store, as to send weights to another job.
+
+    Ours would connect this job's ranks instead, and a broadcast could succeed without arriving.
+    """
+    if dist.is_initialized():
+        own = dist.get_rank(), dist.get_world_size()
+    else:
+        here = world.join(timeout, size)
+        own = here.rank, here.size
+    if size > 0 and (rank, size) != own:
+        raise RuntimeError(
+            f"The program makes a group in which this process is rank {rank} of {size}, but it is "
+            f"rank {own[0]} of {own[1]} in its job. The mpi backend cannot connect different jobs. "
+            'Name "gloo" for that group, and leave gloo out of PYTORCH_MPI_REPLACES.'
         )
 
 
@@ -97,12 +111,14 @@ def _compare_numbers(here: world.World, rank: int, size: int, is_replacement: bo
     if rank in (-1, here.rank) and size in (-1, here.size):
         return
     truth = f"MPI made this process rank {here.rank} of {here.size}"
-    uses_lightning = any(name in sys.modules for name in _LIGHTNING)
-    if is_replacement or (uses_lightning and size > 1) or (world.is_bootstrapped() and size):
+    # A program that states a real size may share out its data by these numbers. A size of 0 or 1
+    # is a placeholder, as in PyTorch's tutorial.
+    if is_replacement or size > 1 or (world.is_bootstrapped() and size):
         raise RuntimeError(
-            f"The program takes this process for rank {rank} of {size if size > 0 else here.size}, "
-            f"but {truth}. Start it with `pytorch-mpi run` or torchrun, with as many hosts and "
-            "ranks as it expects."
+            f"The program takes this process for rank {rank if rank >= 0 else here.rank} of "
+            f"{size if size > 0 else here.size}, but {truth}. Start it with `pytorch-mpi run` or "
+            "torchrun, with as many hosts and ranks as it expects. If it passes fixed numbers, "
+            "leave out rank= and world_size=, and use dist.get_rank() and get_world_size()."
         )
     warnings.warn(
         f"rank={rank} and world_size={size} are ignored: {truth}. Use dist.get_rank() and "

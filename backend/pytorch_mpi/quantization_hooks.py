@@ -16,7 +16,7 @@ class _Distributed:
 
     @staticmethod
     def all_gather(outputs: list[torch.Tensor], own: torch.Tensor, **options: Any) -> Any:
-        if options["group"].name() != "mpi":
+        if options["group"]._get_backend(own.device).name() != "mpi":
             return dist.all_gather(outputs, own, **options)
         # PyTorch 2.13 renamed it.
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -1,18 +1,13 @@
 """Carries groups for which a program names another backend. They keep that name, as it expects."""
 
-import functools
 import os
 import sys
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from pytorch_mpi import jetson, settings
 
-# The first with bfloat16, AVG and PREMUL_SUM. Libraries take a later one to promise more.
-_NCCL_VERSION = (2, 11, 4)
 _HAS_NCCL = dist.is_available() and dist.is_nccl_available()
 
 _announced: set[str] = set()
@@ -28,8 +23,8 @@ class NamedBackends(NamedTuple):
 def named_backends(backend: str | None) -> NamedBackends:
     """Return ("nccl", "nccl") for "nccl". Of "cpu:gloo,cuda:nccl", only what is ours counts."""
     ours = [(device, name) for device, _, name in _parts(backend) if name == "mpi" or _reason(name)]
-    cpu = [name for device, name in ours if device == "cpu"]
-    others = [name for device, name in ours if device != "cpu"]
+    cpu = [_family(name) for device, name in ours if device == "cpu"]
+    others = [_family(name) for device, name in ours if device != "cpu"]
     return NamedBackends((cpu or others)[0], (others or cpu)[0])
 
 
@@ -45,8 +40,8 @@ def translate(backend: str | None) -> str | None:
 def announce(backend: str | None, rank: int) -> None:
     """Say once what is replaced. Every rank calls it."""
     for *_, name in _parts(backend):
-        if name not in _announced and (reason := _reason(name)):
-            _announced.add(name)
+        if _family(name) not in _announced and (reason := _reason(name)):
+            _announced.add(_family(name))
             if rank == 0:
                 sys.stderr.write(
                     f'pytorch-mpi: the mpi backend carries "{name}", since {reason}.\n'
@@ -72,26 +67,9 @@ def fill_in_for_nccl() -> None:
     """Give a PyTorch without NCCL what programs use once they believe that it has that."""
     if _HAS_NCCL or os.environ.get("PYTORCH_MPI_REPLACES", "").strip().lower() == "none":
         return
+    from pytorch_mpi import nccl_bindings
 
-    class ProcessGroupNCCL:
-        """No group is of this class. It only holds the options, which have no effect."""
-
-        NCCLConfig = SimpleNamespace
-
-        class Options(torch._C._distributed_c10d.Backend.Options):  # type: ignore[misc]
-            def __init__(self, is_high_priority_stream: bool = False) -> None:
-                super().__init__("nccl")
-                self.is_high_priority_stream = is_high_priority_stream
-                self.config = SimpleNamespace()
-
-    dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
-    original = torch.cuda.nccl.version
-
-    @functools.wraps(original)
-    def version() -> Any:
-        return _NCCL_VERSION if is_nccl_available() else original()
-
-    torch.cuda.nccl.version = version
+    nccl_bindings.install(is_nccl_available)
 
 
 def _parts(backend: str | None) -> list[tuple[str, str, str]]:
@@ -101,11 +79,16 @@ def _parts(backend: str | None) -> list[tuple[str, str, str]]:
     return [part.rpartition(":") for part in spelling.split(",")]
 
 
+def _family(name: str) -> str:
+    """Newer releases of PyTorch have several names for NCCL."""
+    return "nccl" if name in ("nccl2", "nccl-lazy", "nccl-legacy") else name
+
+
 def _reason(name: str) -> str | None:
     """Say why ours is used for that backend, if it is."""
     if (chosen := settings.replaces()) is not None:
-        return "PYTORCH_MPI_REPLACES asks for that" if name in chosen else None
-    if name != "nccl":
+        return "PYTORCH_MPI_REPLACES asks for that" if _family(name) in chosen else None
+    if _family(name) != "nccl":
         return None
     if not _HAS_NCCL:
         return "this PyTorch has no NCCL"

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,8 @@ Original = Callable[..., Any]
 _new_group_options: ContextVar[tuple[timedelta, replacement.NamedBackends]] = ContextVar(
     "pytorch_mpi_new_group_options"
 )
+# Each group's device_id, which PyTorch is not told.
+_bound_devices: WeakKeyDictionary[Any, torch.device] = WeakKeyDictionary()
 
 
 class ProcessGroupMPI:
@@ -156,6 +159,8 @@ def _make_group(original: Original, call: Arguments) -> Any:
     if "mpi" not in backends:
         return original(**call)
 
+    if not call["global_ranks_in_group"]:
+        joining.require_own_job(call["group_rank"], call["group_size"], call["timeout"])
     if dist.is_initialized():
         # The default group may be another backend's. Non-members too must then start MPI.
         joining.for_later_group(call["timeout"], is_replacement=bool(carrier))
@@ -165,6 +170,7 @@ def _make_group(original: Original, call: Arguments) -> Any:
     if backends == {"mpi"}:
         _accept_this_accelerator()
         call["backend"] = dist.Backend.MPI
+    device = call["device_id"] or (dist.is_initialized() and _bound_devices.get(dist.group.WORLD))
     if "nccl" not in backends:
         # With a bound device, DeviceMesh would try to split the group in a way that only NCCL can.
         call["device_id"] = None
@@ -175,11 +181,32 @@ def _make_group(original: Original, call: Arguments) -> Any:
         group, store = original(**call)
     finally:
         _new_group_options.reset(token)
+    if device and store is not None and "nccl" not in backends:
+        _bound_devices[group] = device
+        if len(backends) > 1:
+            _send_barriers_to_bound_devices()
     if carrier and store is not None:
         groups = dist.distributed_c10d._world
         groups.pg_map[group] = (name, store)
         groups.pg_backend_config[group] = str(dist.BackendConfig(name))
     return group, store
+
+
+@functools.cache
+def _send_barriers_to_bound_devices() -> None:
+    """Gloo would get the barrier of "cpu:gloo,cuda:nccl", and not wait for the GPU's calls."""
+    if torch.__version__ < "2.7.0a0":
+        return  # It gets it beside NCCL too.
+    original = dist.ProcessGroup.barrier
+
+    @functools.wraps(original)
+    def barrier(group: Any, *args: Any, **kwargs: Any) -> Any:
+        options = kwargs.get("opts")
+        if options and not options.device_ids and group in _bound_devices:
+            options.device = _bound_devices[group]
+        return original(group, *args, **kwargs)
+
+    dist.ProcessGroup.barrier = barrier
 
 
 def _split_group(original: Original, call: Arguments) -> Any:
@@ -226,7 +253,7 @@ def _asking_ours_first(original: Original) -> Original:
 
 
 def _check_comm_hook(original: Original, call: Arguments) -> Any:
-    if call["self"].process_group.name() != "mpi":
+    if not any(map(_is_ours, _backends_of(call["self"].process_group))):
         return original(**call)
     from pytorch_mpi import quantization_hooks
 

@@ -120,6 +120,23 @@ def test_arguments_meant_for_other_backends_are_accepted(tmp_path):
     assert sum_of_ranks() == 111
 
 
+@pytest.mark.parametrize(("shift", "size"), [(1, 3), (0, 4), (None, 2)])
+def test_numbers_by_which_a_script_would_share_out_wrong_data_are_refused(shift, size):
+    own = dist.get_rank()
+    rank = -1 if shift is None else (own + shift) % 3
+    with pytest.raises(RuntimeError, match=f"of {size}, but MPI made this process rank {own} of 3"):
+        restart("mpi", rank=rank, world_size=size)
+    dist.init_process_group("mpi")
+    assert sum_of_ranks() == 111
+
+
+def test_a_group_with_the_processes_of_another_job_is_refused():
+    """Libraries for reinforcement learning make one in this way, to send weights to a server."""
+    make = dist.distributed_c10d._new_process_group_helper
+    with pytest.raises(RuntimeError, match=r"rank 0 of 5, but .* cannot connect different jobs"):
+        make(5, 0, [], "nccl", dist.HashStore(), "weights", timeout=timedelta(seconds=60))
+
+
 def test_mpi_group_under_a_gloo_default_group(tmp_path):
     rank = dist.get_rank()
     restart("gloo", f"file://{tmp_path}/same", rank=rank, world_size=3)

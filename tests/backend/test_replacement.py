@@ -1,10 +1,18 @@
 """Programs that name NCCL or Gloo, on a PyTorch without NCCL."""
 
+import copy
+import pickle
 import sys
+from datetime import timedelta
 
 import jobs
 import pytest
+import torch
+import torch.distributed as dist
+from devices import open_device
 from test_network import run_behind_switch
+
+from pytorch_mpi import replacement
 
 RUN = [sys.executable, "-m", "pytorch_mpi", "run", "-n", "2"]
 DESCRIBE = """
@@ -44,6 +52,94 @@ def test_which_backend_carries_each_name(tmp_path):
         "fails gloo gloo fails",
         "fails mpi mpi fails",
         "mpi mpi mpi mpi+mpi",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "backend", "carrier", "named"),
+    [
+        ("auto", "mpi", None, "mpi mpi"),
+        ("auto", "nccl", "mpi", "nccl nccl"),
+        ("auto", "nccl-lazy", "mpi", "nccl nccl"),
+        ("auto", "cpu:gloo,cuda:nccl2", "cpu:gloo,cuda:mpi", "nccl nccl"),
+        ("auto", "cpu:mpi,cuda:nccl", "mpi", "mpi nccl"),
+        ("gloo", "cpu:gloo,cuda:nccl-lazy", "cpu:mpi,cuda:nccl-lazy", "gloo gloo"),
+        ("nccl,gloo", "cuda:nccl-legacy,cpu:gloo", "mpi", "gloo nccl"),
+    ],
+)
+def test_what_a_group_stands_in_for(monkeypatch, setting, backend, carrier, named):
+    monkeypatch.setenv("PYTORCH_MPI_REPLACES", setting)
+    assert replacement.translate(backend) == carrier
+    assert replacement.named_backends(backend) == tuple(named.split())
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda options: pickle.loads(pickle.dumps(options))],
+    ids=["copy", "deepcopy", "pickle"],
+)
+def test_nccls_options_can_be_copied(duplicate):
+    from torch._C._distributed_c10d import ProcessGroupNCCL
+
+    assert ProcessGroupNCCL is dist.ProcessGroupNCCL
+    options = ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout, options.config.max_ctas = timedelta(seconds=7), 8
+    twin = duplicate(options)
+    options._timeout, options.config.max_ctas = timedelta(seconds=9), 2
+    assert type(twin) is ProcessGroupNCCL.Options
+    assert (twin.backend, twin._timeout.seconds, twin.is_high_priority_stream) == ("nccl", 7, True)
+    assert (twin.config.max_ctas, twin.config.min_ctas) == (8, -(2**31))
+
+
+@pytest.mark.ranks(3)
+def test_object_collectives_under_nccl_with_detailed_debugging():
+    group, found = dist.new_group(backend="nccl"), [None] * 3
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    try:
+        dist.all_gather_object(found, {"rank": dist.get_rank()}, group)
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+    assert found == [{"rank": rank} for rank in range(3)]
+
+
+@pytest.mark.extended
+@pytest.mark.ranks(3, PYTORCH_MPI_CHUNK_BYTES=4096)
+def test_with_a_device_id_the_barrier_of_a_mixed_group_waits_for_the_devices_calls(simulator):
+    if torch.__version__ < "2.7":
+        pytest.skip("Gloo gets this barrier in PyTorch 2.6, also beside NCCL")
+    device, _ = open_device(simulator)
+    group = dist.new_group(backend="cpu:gloo,sim:nccl", device_id=torch.device(device.name))
+    ours, tensor = group._get_backend(torch.device("sim")), torch.ones(5000).to(device.name)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    dist.barrier(group)
+    assert (ours._get_sequence_number_for_group(), work.is_completed()) == (2, True)
+    assert tensor.cpu().eq(3).all()
+
+
+@pytest.mark.extended
+def test_a_command_that_makes_a_group_and_then_runs_its_script_as_a_child(tmp_path):
+    """`trl sft` does that, and on a CPU Accelerate chooses the backend as this script does."""
+    source = """
+        import subprocess
+        is_child = sys.argv[1:] == ["child"]
+        if is_child:
+            try:
+                dist.init_process_group("mpi")
+            except RuntimeError as error:
+                assert f"`pytorch-mpi run {__file__} ...`" in str(error)
+        dist.init_process_group("mpi" if dist.is_mpi_available() else "gloo")
+        tensor = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(tensor)
+        say(is_child, dist.get_rank(), *describe()[:2], tensor.item())
+        if not is_child:
+            subprocess.run([sys.executable, __file__, "child"], check=True)
+    """
+    outcome = run(tmp_path, [*RUN, "--backend", "mpi"], source).succeeded()
+    assert outcome.lines == [
+        "False 0 mpi mpi 3",
+        "False 1 mpi mpi 3",
+        "True 0 gloo mpi 3",
+        "True 1 gloo mpi 3",
     ]
 
 
