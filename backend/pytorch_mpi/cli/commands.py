@@ -4,10 +4,11 @@ import itertools
 import json
 import os
 import shlex
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -60,13 +61,14 @@ def run(options: Namespace) -> int:
     result = restarts.run(jobs, options.max_restarts, limits, display.say)
     if wants_report and result.layout:
         made = report.make(result.layout, job.variables, result.status, result.restarts)
+        if options.report:
+            display.print_job_report(made)
         try:
             if options.report_json:
                 options.report_json.write_text(json.dumps(asdict(made), indent=2) + "\n")
         except OSError as error:
-            display.say(f"warning: the report was not written: {error}")
-        if options.report:
-            display.print_job_report(made)
+            display.say(f"error: the report was not written: {error}")
+            return result.status or 1
     return result.status
 
 
@@ -150,15 +152,26 @@ def _print_command(job: Job) -> int:
         return 0
 
 
-def _copy(
-    found: Sequence[Host], *, environment: bool = False, overwrite: bool = False
-) -> list[HostResult]:
-    with closing(display.ProgressLine()) as line:
-        results = copy(found, line.update, environment=environment, overwrite=overwrite)
+def _copy(found: Sequence[Host], **options: bool) -> list[HostResult]:
+    with _exiting_on_signals(), closing(display.ProgressLine()) as line:
+        results = copy(found, line.update, **options)
     for result in results:
         for summary in result.summaries:
             display.say(f"{result.host.name}: {summary}")
     return results
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """By an exception, so that what has been started is ended."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _after_copying(job: Job) -> Iterator[Job]:
@@ -169,7 +182,7 @@ def _after_copying(job: Job) -> Iterator[Job]:
     """
     lacking = job.hosts
     for tries in itertools.count():
-        results = _copy(lacking)
+        results = _copy(lacking, for_job=True)
         lacking = [result.host for result in results if has_faults(result.findings)]
         left = [host for host in job.hosts if host not in lacking]
         findings = [finding for result in results for finding in result.findings]

@@ -27,15 +27,19 @@ class ProgressLine:
     """A terminal gets one line that changes, and a log gets a line now and then."""
 
     def __init__(self) -> None:
-        self._percentages: dict[str, int] = {}
+        self._states: dict[str, str] = {}
         self._lock = threading.Lock()
         self._logged_at = time.monotonic()
 
-    def update(self, host: str, percentage: int) -> None:
+    def update(self, host: str, state: str) -> None:
         with self._lock:
-            self._percentages[host] = percentage
-            behind = sorted(self._percentages.items(), key=lambda item: item[1])[:4]
-            line = "copying: " + ", ".join(f"{name} {n}%" for name, n in sorted(behind))
+            if self._states.get(host) == state and sys.stderr.isatty():
+                return
+            self._states[host] = state
+            busy = [
+                f"{name} {each}" for name, each in sorted(self._states.items()) if each != "100%"
+            ]
+            line = "copying: " + (", ".join(busy[:4]) or "checking")
             if sys.stderr.isatty():
                 print(f"\r\x1b[K{line[:79]}", end="", file=sys.stderr, flush=True)
             elif time.monotonic() - self._logged_at >= _LOG_EVERY_SECONDS:
@@ -43,7 +47,7 @@ class ProgressLine:
                 say(line)
 
     def close(self) -> None:
-        if self._percentages and sys.stderr.isatty():
+        if self._states and sys.stderr.isatty():
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 

@@ -46,10 +46,14 @@ def make_parser() -> Parser:
     sync = add(commands.sync)
     _add_hostfile(sync)
     sync.add_argument(
-        "--environment", action="store_true", help="copy this Python environment as well"
+        "--environment",
+        action="store_true",
+        help="also make the hosts' Python environments equal to this one",
     )
     sync.add_argument(
-        "--overwrite", action="store_true", help="also replace files that are newer on a host"
+        "--overwrite",
+        action="store_true",
+        help="also replace what a host has made or changed, which is set aside there",
     )
 
     hosts = add(commands.hosts)
@@ -139,7 +143,8 @@ def _add_cluster_options(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="NAME[=VALUE]",
-        help="give every rank this variable; repeatable",
+        help="also give every rank this secret or host's variable, or all that match a pattern "
+        "such as 'HF_*'; repeatable",
     )
 
 

@@ -1,46 +1,73 @@
 """Copies the current folder, and on request the environment, to all hosts at once.
 
-    files (what to send) -> remote (what each host is and has) -> rsync
+    files (what to send) -> originals (their digests) -> remote (what each host is) -> updating
 
-Nothing is deleted, and a file that is newer on a host stays unless the user says otherwise.
+On each host, updating goes:
+
+    survey (what it has, and its manifest) -> plan -> staging (rsync, and the moves into place)
 """
 
+import functools
 import secrets
 import shlex
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-from pytorch_mpi.errors import CommandError, excerpt
-from pytorch_mpi.findings import Finding
+from pytorch_mpi.errors import CommandError
+from pytorch_mpi.findings import Finding, has_faults
 from pytorch_mpi.hosts import Host
 from pytorch_mpi.launch import survey
-from pytorch_mpi.sync import files, remote, rsync
-from pytorch_mpi.sync.files import Tree
+from pytorch_mpi.sync import files, messages, remote
+from pytorch_mpi.sync.originals import Originals
+from pytorch_mpi.sync.remote import Description
+from pytorch_mpi.sync.shell import Processes, Shell, Unreachable
+from pytorch_mpi.sync.updating import Update
 
-# A clock that is further behind could make a host's later change look like an earlier one.
-_CLOCK_SLACK_SECONDS = 10
 # sshd and a board's disk gain nothing from more.
 _HOSTS_AT_ONCE = 32
+_CLOSING_SECONDS = 2
 
-# It is told a host's name, and the percentage that has been sent.
-Progress = Callable[[str, int], None]
+# It is told a host's name, and how far that host is, such as "40%".
+Progress = Callable[[str, str], None]
 
 
-class HostResult(NamedTuple):
+@dataclass
+class HostResult:
     host: Host
-    # One sentence for each tree.
-    summaries: list[str]
-    findings: list[Finding]
+    # Sentences on what was done.
+    summaries: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass
+class _Visit:
+    shell: Shell
+    result: HostResult
+    description: Description = field(init=False)
+    # For each tree, who else has the very same folder and serves it.
+    served_by: list["_Visit | None"] = field(default_factory=list)
+    has_failed: bool = False
+
+    def fail(self, check: str, cause: str, remedy: str) -> None:
+        self.has_failed = True
+        self.result.findings.append(Finding(self.result.host.name, check, cause, remedy))
 
 
 def copy(
-    hosts: Sequence[Host], progress: Progress, *, environment: bool = False, overwrite: bool = False
+    hosts: Sequence[Host],
+    progress: Progress,
+    *,
+    environment: bool = False,
+    overwrite: bool = False,
+    for_job: bool = False,
 ) -> list[HostResult]:
+    """With `for_job`, what would give a job a wrong result is a fault and not only a warning."""
     others = survey.without_this_machine(hosts)
     if not others:
         return []
@@ -50,106 +77,116 @@ def copy(
                 f"copying to the hosts needs {program} on this machine",
                 f"Install it, as with `sudo apt install {program}`.",
             )
-    trees = [files.of_environment()] if environment else []
-    trees.append(files.of_folder(Path.cwd()))
-    with ThreadPoolExecutor(_HOSTS_AT_ONCE) as pool:
-        with _marking(trees) as mark:
-            own = pool.submit(remote.describe, None, trees, mark)
-            found = list(pool.map(lambda host: remote.describe(host, trees, mark), others))
-            here = own.result()
-        if isinstance(here, Finding):
-            raise here.as_error()
+    folder = files.of_folder(Path.cwd())
+    with _visiting(others) as (visits, on_each):
+        # The hosts are logged in to meanwhile.
+        trees = [files.of_environment(), folder] if environment else [folder]
+        sources = [Originals(t, lambda n: progress("reading here", f"{n}%")) for t in trees]
+        here, *there = visits
+        here.description = remote.describe(here.shell)
 
-        def serve(host: Host, there: remote.Description | Finding) -> HostResult:
-            if isinstance(there, Finding):
-                return HostResult(host, [], [there])
-            if environment and there.system != here.system:
-                return HostResult(host, [], [_other_system(host, here, there)])
-            return _copy_to(host, here, there, trees, progress, overwrite)
+        def describe(visit: _Visit) -> None:
+            visit.description = remote.describe(visit.shell)
+            if environment and visit.description.system != here.description.system:
+                _refuse_other_system(visit, here.description)
 
-        return list(pool.map(serve, others, found))
+        on_each(there, describe)
+        _find_shared([str(tree.root) for tree in trees], visits, on_each)
+        on_each(there, lambda visit: _serve(visit, here, sources, progress, overwrite, for_job))
+    for visit in there:
+        for server in visit.served_by:
+            if server and has_faults(server.result.findings) and not visit.has_failed:
+                cause = f"it shares a folder with {server.result.host.name}, whose sync failed"
+                visit.fail("files", cause, "Mend that, and sync again.")
+    return [visit.result for visit in there]
+
+
+# It runs a step for those visits that have not failed, all at once.
+_OnEach = Callable[[Sequence[_Visit], Callable[[_Visit], object]], None]
 
 
 @contextmanager
-def _marking(trees: Sequence[Tree]) -> Iterator[str]:
-    """A host that sees this file shares the folder. One that is read-only goes to rsync."""
-    name = f".pytorch-mpi-{secrets.token_hex(8)}"
+def _visiting(hosts: Sequence[Host]) -> Iterator[tuple[list[_Visit], _OnEach]]:
+    """The first visit is to this machine."""
+    processes, pool = Processes(), ThreadPoolExecutor(_HOSTS_AT_ONCE)
+    visits: list[_Visit] = []
+
+    def on_each(some: Sequence[_Visit], step: Callable[[_Visit], object]) -> None:
+        def attempt(visit: _Visit) -> None:
+            try:
+                step(visit)
+            except CommandError as error:
+                check = error.finding.check if isinstance(error, Unreachable) else "files"
+                visit.fail(check, error.cause, error.remedy)
+                # Its lock is released, for which another sync may be waiting.
+                visit.shell.close()
+
+        list(pool.map(attempt, [visit for visit in some if not visit.has_failed]))
+
     try:
-        for tree in trees:
-            with suppress(OSError):
-                (tree.root / name).touch()
-        yield name
+        for host in (None, *hosts):
+            shell = Shell(host, processes)
+            visits.append(_Visit(shell, HostResult(shell.host)))
+        yield visits, on_each
+    except BaseException:
+        processes.end()
+        raise
     finally:
-        for tree in trees:
-            with suppress(OSError):
-                (tree.root / name).unlink()
+        for visit in visits:
+            visit.shell.close()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for visit in visits:
+            visit.shell.wait(deadline)
+        processes.end()
+        pool.shutdown(cancel_futures=True)
 
 
-def _other_system(host: Host, here: remote.Description, there: remote.Description) -> Finding:
+def _refuse_other_system(visit: _Visit, here: Description) -> None:
     install = f"./pixiw run build-all && ./pixiw run mpiforge install {shlex.quote(sys.prefix)}"
-    return Finding(
-        host.name,
+    visit.fail(
         "system",
-        f"it is {there.system}, and the environment is for {here.system}",
+        f"it is {visit.description.system}, and the environment is for {here.system}",
         f"In a clone of mpiforge there, run `{install}`. Then sync without --environment.",
     )
 
 
-def _copy_to(
-    host: Host,
-    here: remote.Description,
-    there: remote.Description,
-    trees: Sequence[Tree],
+def _find_shared(roots: Sequence[str], visits: Sequence[_Visit], on_each: _OnEach) -> None:
+    """Of the machines that share a folder, the first serves it. A read-only one is not noticed."""
+    prefix = f"{files.OWN_PREFIX}{secrets.token_hex(8)}-"
+    numbers = {id(visit): number for number, visit in enumerate(visits)}
+
+    def look(visit: _Visit) -> None:
+        for marks in remote.find_marks(visit.shell, roots, prefix):
+            first = min(map(int, marks), default=numbers[id(visit)])
+            visit.served_by.append(visits[first] if first < numbers[id(visit)] else None)
+
+    on_each(visits, lambda visit: remote.mark(visit.shell, roots, f"{prefix}{numbers[id(visit)]}"))
+    on_each(visits[1:], look)
+    on_each(visits, lambda visit: visit.shell.run("unmark"))
+
+
+def _serve(
+    visit: _Visit,
+    here: _Visit,
+    sources: Sequence[Originals],
     progress: Progress,
     overwrite: bool,
-) -> HostResult:
-    result = HostResult(host, [], [])
-    is_behind = there.clock_offset < -_CLOCK_SLACK_SECONDS
-    existing = "overwrite" if overwrite else "keep" if is_behind else "update"
-    try:
-        program = "rsync"
-        if there.rsync is None and len(there.shared) < len(trees):
-            program = remote.lend_rsync(host, here, there)
-        for tree in trees:
-            if tree.root in there.shared:
-                result.summaries.append(f"{tree.root} is on a shared file system")
-                continue
-            sent = rsync.send(tree, host, program, existing, lambda n: progress(host.name, n))
-            result.summaries.append(_summary(tree, sent))
-            if sent.kept:
-                result.findings.append(_kept(host, sent.kept, there, tree, is_behind))
-            if tree.is_environment and (stale := sorted(there.packages - here.packages)):
-                result.findings.append(_stale(host, stale))
-    except CommandError as error:
-        result.findings.append(Finding(host.name, "files", error.cause, error.remedy))
-    return result
-
-
-def _summary(tree: Tree, sent: rsync.Sent) -> str:
-    if not sent.files:
-        return f"{tree.root} {'got no file' if sent.kept else 'is up to date'}"
-    count = f"{sent.files:,} file{'s' * (sent.files > 1)}"
-    return f"{tree.root} got {count}, {sent.bytes / 1e6:,.1f} MB"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(excerpt, names[:3])) + f" and {len(names) - 3:,} more" * (len(names) > 3)
-
-
-def _kept(
-    host: Host, names: Sequence[str], there: remote.Description, tree: Tree, is_behind: bool
-) -> Finding:
-    again = f"`pytorch-mpi sync{' --environment' * tree.is_environment} --overwrite`"
-    if is_behind:
-        cause = f"its clock is {-there.clock_offset:,.0f} s behind, so it keeps its {_some(names)}"
-        remedy = f"Set its clock, which tells whose file is newer, or use {again}."
-    else:
-        cause = f"it keeps its own {_some(names)}, which it may have changed later"
-        remedy = f"To replace such files, use {again}."
-    return Finding(host.name, "files", cause, remedy, "warning")
-
-
-def _stale(host: Host, packages: Sequence[str]) -> Finding:
-    cause = f"its environment also has {_some(packages)}, whose files may hide newer ones"
-    remedy = f"Remove {sys.prefix} there, and sync it again."
-    return Finding(host.name, "builds", cause, remedy, "warning")
+    for_job: bool,
+) -> None:
+    shell, result, name = visit.shell, visit.result, visit.result.host.name
+    rsync = functools.cache(
+        lambda: remote.rsync_command(shell, here.description, visit.description)
+    )
+    if not all(visit.served_by):
+        remote.lock(shell, lambda: progress(name, "waits for another sync"))
+    for originals, server in zip(sources, visit.served_by, strict=True):
+        tree = originals.tree
+        if server:
+            result.summaries.append(f"{tree.root} is on a shared file system")
+            continue
+        update = Update(shell, visit.description.name, originals, overwrite=overwrite)
+        outcome = update.run(rsync, lambda n: progress(name, f"{n}%"))
+        result.summaries += messages.summaries(tree, outcome)
+        result.findings += messages.findings(name, tree, originals.wanted, outcome, for_job=for_job)
+    # Another sync need not wait for the slowest host.
+    shell.close()

@@ -1,29 +1,76 @@
-"""Decides which files are sent."""
+"""Decides which files are sent.
+
+Paths are strings throughout this package, since pathlib would take seconds for an environment.
+"""
 
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from pytorch_mpi.errors import CommandError, InputError
-from pytorch_mpi.findings import sanitize
+from pytorch_mpi.errors import InputError
+from pytorch_mpi.sync import git
 
-# Keys stay where they are, and each host compiles its own bytecode.
-_NEVER_SENT = {".ssh", "__pycache__"}
-_UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
+BYTECODE = "__pycache__"
+# Sync's own files within a folder start with this.
+OWN_PREFIX = ".pytorch-mpi-"
+# Where packages put their files. A conda installation also holds others' `envs`, for example.
+_OF_PACKAGES = ("bin", "conda-meta", "etc", "include", "lib", "lib64", "libexec", "sbin", "share")
 
 
-class Tree(NamedTuple):
+@dataclass(frozen=True)
+class Tree:
     root: Path
-    # Relative to the root. None stands for all that is there.
-    files: list[Path] | None
+    # Relative to the root. The folders that lead to them are implied.
+    files: list[str]
+    is_environment: bool = False
+    # A folder within the root that is another tree's business.
+    other_tree: str | None = None
 
-    @property
-    def is_environment(self) -> bool:
-        return self.files is None
+    def covers(self, path: str) -> bool:
+        """Whether a sync of this tree may touch that path on a host."""
+        root = str(self.root)
+        if not is_within(path, root) or (self.other_tree and is_within(path, self.other_tree)):
+            return False
+        inner = path[len(root) :] + "/"
+        if f"/{OWN_PREFIX}" in inner or f"/{BYTECODE}/" in inner:
+            return False
+        # Keys stay where they are.
+        return self.is_environment or not ("/.ssh/" in inner or "/.git/" in inner)
+
+    def is_of_packages(self, path: str) -> bool:
+        """Whether only the launcher's packages may have a file there."""
+        if not self.is_environment or path == str(self.root):
+            return False
+        top = path[len(str(self.root)) + 1 :].partition("/")[0]
+        folder = str(Path.cwd())
+        is_the_users = is_within(folder, f"{self.root}/{top}") and is_within(path, folder)
+        return top in _OF_PACKAGES and not is_the_users
+
+    def has(self, path: str) -> bool:
+        """Whether the launcher's disk has it, ignored or not, and not only by way of a link."""
+        try:
+            os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            pass  # What cannot be looked at has not been deleted.
+        return not any(map(os.path.islink, parents_within(path, str(self.root))))
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def parents_within(path: str, root: str) -> Iterator[str]:
+    """From the nearest on, without the root."""
+    while len(path := parent_of(path)) > len(root):
+        yield path
 
 
 def of_environment() -> Tree:
@@ -33,7 +80,16 @@ def of_environment() -> Tree:
             f"{prefix} is no conda environment, so a copy of it would not work by itself",
             "Install the same packages on each host, or make one with `mpiforge install`.",
         )
-    return Tree(prefix, None)
+    return Tree(prefix, list(_walk(str(prefix), "")), is_environment=True)
+
+
+def _walk(folder: str, relative: str) -> Iterator[str]:
+    with os.scandir(folder) as found:
+        entries = [e for e in found if e.name != BYTECODE and not e.name.startswith(OWN_PREFIX)]
+    for entry in entries:
+        yield relative + entry.name
+        if entry.is_dir(follow_symlinks=False):
+            yield from _walk(entry.path, f"{relative}{entry.name}/")
 
 
 def of_folder(folder: Path) -> Tree:
@@ -43,44 +99,13 @@ def of_folder(folder: Path) -> Tree:
             "Put the program in a folder of its own, and run this from there.",
         )
     prefix = Path(sys.prefix).resolve()
-    is_inside = folder in prefix.parents
-    found = (p for p in _not_ignored(folder) if not (is_inside and p.is_relative_to(prefix)))
-    relative = (path.relative_to(folder) for path in found)
-    return Tree(folder, [path for path in relative if _NEVER_SENT.isdisjoint(path.parts)])
-
-
-def _not_ignored(folder: Path) -> Iterator[Path]:
-    """git itself reads the .gitignore files, also outside a repository."""
-    # Status 1 says that this folder is in a repository, which does not ignore all of it.
-    if _git(folder, "check-ignore", "--quiet", ".").returncode == 1:
-        listing = _git(folder, *_UNTRACKED, "--cached")
-    else:
-        with tempfile.TemporaryDirectory() as empty:
-            _git(folder, "init", "--quiet", "--bare", empty)
-            above = [f"--exclude-from={file}" for file in _ignore_files_above(folder)]
-            listing = _git(folder, f"--git-dir={empty}", "--work-tree=.", *_UNTRACKED, *above)
-    if listing.returncode:
-        raise CommandError(
-            f"git cannot list {folder}: {sanitize(os.fsdecode(listing.stderr))}",
-            "Make `git ls-files` work there.",
-        )
-    for name in filter(None, dict.fromkeys(listing.stdout.split(b"\0"))):
-        path = folder / os.fsdecode(name)
-        if path.is_symlink() or path.is_file():
-            yield path
-        elif (path / ".git").exists():  # A submodule, or a repository within this one.
-            yield from _not_ignored(path)
-
-
-def _ignore_files_above(folder: Path) -> list[Path]:
-    """Those of a repository that ignores this whole folder still name what is secret."""
-    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), folder)
-    files = (each / ".gitignore" for each in reversed(folder.parents) if each.is_relative_to(top))
-    everything = {b"*", b"/*"}
-    return [f for f in files if f.is_file() and everything.isdisjoint(f.read_bytes().split())]
-
-
-def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(
-        ["git", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
-    )
+    tree = Tree(folder, [], other_tree=str(prefix) if folder in prefix.parents else None)
+    for name in git.list_files(folder):
+        path = f"{folder}/{name}"
+        if (
+            tree.covers(path)
+            and (Path(path).is_symlink() or Path(path).is_file())
+            and tree.has(path)
+        ):
+            tree.files.append(name)
+    return tree

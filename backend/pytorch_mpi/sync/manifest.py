@@ -20,6 +20,8 @@ HEADER = "pytorch-mpi manifest 1\t"
 FOLDER = ".cache/pytorch-mpi/sync"
 DIGEST_BYTES = 16
 FOLDER_DIGEST = "folder"
+# Of folders and links, which are never read.
+NO_STAMP = "-"
 
 # The origins. Sync has sent these bytes, has found them equal to the launcher's, or has found them
 # there at its first visit and cannot tell who wrote them.
@@ -57,7 +59,9 @@ def _state(path: str, entries: dict[str, Entry]) -> State:
     if path not in entries or not entries[path].origins:
         return "unlisted"
     try:
-        digest = digest_link(os.readlink(path)) if Path(path).is_symlink() else digest_file(path)  # noqa: PTH115
+        # pathlib would tidy the link's target.
+        is_link = Path(path).is_symlink()
+        digest = digest_link(os.readlink(path)) if is_link else digest_file(path)  # noqa: PTH115
     except OSError:
         return "changed"
     origin = entries[path].origins.get(digest)
@@ -68,6 +72,8 @@ def parse(records: Iterable[str]) -> dict[str, Entry]:
     entries = {}
     for record in records:
         facts, _, path = record.partition("\t")
+        if " " not in facts:
+            continue  # A file whose record is damaged counts as the host's own.
         stamp, digest, *versions = facts.split(" ")
         origins = {}
         for version in versions:
@@ -93,3 +99,13 @@ def digest_file(path: str) -> str:
 
 def digest_link(target: str) -> str:
     return "link-" + hashlib.blake2b(os.fsencode(target), digest_size=DIGEST_BYTES).hexdigest()
+
+
+def seconds_to_settle(stamps: Iterable[str]) -> float:
+    """How long to wait between taking files' stamps and reading them.
+
+    An edit within one tick of the file system's clock leaves a stamp as it is. Once that tick has
+    passed, every edit is either in what is read, or changes the stamp. No clock has to be right.
+    """
+    # A stamp ends with the time of the last change. Some file systems count in one or two seconds.
+    return 2.02 if any(stamp.rstrip("0").endswith(".") for stamp in stamps) else 0.02

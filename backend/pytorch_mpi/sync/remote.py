@@ -1,34 +1,35 @@
-"""Talks to a host that may have nothing but a shell."""
+"""Finds out what a host is, and prepares it for a sync."""
 
+import base64
 import io
-import os
 import re
 import shlex
 import shutil
 import subprocess
 import tarfile
-import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytorch_mpi.errors import CommandError
-from pytorch_mpi.findings import Finding, sanitize
-from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import connection, connection_errors
-from pytorch_mpi.sync.files import Tree
+from pytorch_mpi.findings import sanitize
+from pytorch_mpi.sync import manifest
+from pytorch_mpi.sync.shell import Shell, words
 
 _ANSWER_SECONDS = 60
 _MARK = "@pytorch-mpi"
 _LENT = '"$HOME"/.cache/pytorch-mpi/rsync'
 _DESCRIBE = f"""
+set +e
 tell() {{ printf '\\n{_MARK} %s\\n' "$*"; }}
 release=$(. /etc/os-release && echo "$ID $VERSION_ID")
 jetson=$(sed -n 's/^# \\(R[0-9]*\\) .*/ for Jetson Linux \\1/p' /etc/nv_tegra_release 2>/dev/null)
 tell system "$release$jetson on $(uname -m)"
-tell clock "$(date +%s)"
+tell name "$(uname -n)"
 own=$(command -v rsync) && tell rsync "$(cksum <"$own")"
 [ -f {_LENT}/rsync ] && tell lent "$(cksum <{_LENT}/rsync)"
+for program in b2sum find flock xargs; do
+  command -v $program >/dev/null || tell lacks $program
+done
 """
 # These belong with the host's own dynamic loader.
 _OF_GLIBC = re.compile(r"lib(c|m|dl|pthread|rt|resolv)\.so")
@@ -36,49 +37,59 @@ _OF_GLIBC = re.compile(r"lib(c|m|dl|pthread|rt|resolv)\.so")
 
 class Description(NamedTuple):
     system: str
-    # Its clock minus ours, at least. The answer took some time to come.
-    clock_offset: float
+    name: str
     # The checksums of its own rsync and of the one that it was lent, if it has them.
     rsync: str | None
     lent_rsync: str | None
-    # The roots that are the very same folders as here.
-    shared: set[Path]
-    # Those of the environment, if that is among the trees.
-    packages: set[str]
 
 
-def describe(host: Host | None, trees: Sequence[Tree], mark: str) -> Description | Finding:
-    script = [_DESCRIBE]
-    for index, tree in enumerate(trees):
-        root = shlex.quote(str(tree.root))
-        script.append(f"[ -e {root}/{mark} ] && tell shared {index}")
-        if tree.is_environment:
-            records = f"{root}/conda-meta/*.json {root}/lib/python*/site-packages/*.dist-info"
-            script.append(f'for f in {records}; do [ -e "$f" ] && tell package "${{f##*/}}"; done')
-    asked_at = time.time()
-    named = host or Host("this machine")
-    try:
-        done = _run(host, "sh", os.fsencode("\n".join([*script, "exit 0"])))
-    except subprocess.TimeoutExpired:
-        return connection_errors.explain(named, None, [])
-    facts: dict[str, list[str]] = {}
-    for key, value in re.findall(rf"(?m)^{_MARK} (\w+) (.*)$", os.fsdecode(done.stdout)):
-        facts.setdefault(key, []).append(value)
-    if done.returncode or "clock" not in facts:
-        said = os.fsdecode(done.stderr).splitlines()
-        return connection_errors.explain(named, done.returncode, said)
+def describe(shell: Shell) -> Description:
+    said = shell.run(_DESCRIBE, patience=_ANSWER_SECONDS)
+    facts = dict(re.findall(rf"(?m)^{_MARK} (\w+) (.*)$", said))
+    if "lacks" in facts:
+        raise CommandError(
+            f"it has no {facts['lacks']}",
+            "Install coreutils, findutils and util-linux there.",
+        )
     return Description(
-        sanitize(facts["system"][0]),
-        int(facts["clock"][0]) - asked_at,
-        facts["rsync"][0] if "rsync" in facts else None,
-        facts["lent"][0] if "lent" in facts else None,
-        {trees[int(index)].root for index in facts.get("shared", ())},
-        {Path(name).stem for name in facts.get("package", ())},
+        sanitize(facts["system"]), facts["name"], facts.get("rsync"), facts.get("lent")
     )
 
 
-def lend_rsync(host: Host, here: Description, there: Description) -> str:
-    """Copy this machine's rsync to a host that has none, and return the command that runs it."""
+def mark(shell: Shell, roots: Sequence[str], name: str) -> None:
+    """Put an empty file in each root. Whoever sees it shares that folder."""
+    marks = words(f"{root}/{name}" for root in roots)
+    shell.run(
+        f"mkdir -p {words(roots)} || :; touch {marks} || :",
+        lasting=f"unmark() {{ rm -f {marks} 2>/dev/null || :; }}; trap unmark EXIT",
+    )
+
+
+def find_marks(shell: Shell, roots: Sequence[str], prefix: str) -> list[list[str]]:
+    """Return for each root what follows the prefix in the names of its marks."""
+    script = (
+        f'for f in {shlex.quote(f"{root}/{prefix}")}*; do [ -e "$f" ] && echo "${{f##*-}}"; done'
+        for root in roots
+    )
+    said = shell.run("set +e; " + "".join(f"{line}; echo /; " for line in script))
+    return [part.split() for part in said.split("/")[:-1]]
+
+
+def lock(shell: Shell, on_waiting: Callable[[], None]) -> None:
+    """Wait for other syncs to this host. The lock goes with the shell, however that ends."""
+    folder = f'"$HOME"/{manifest.FOLDER}'
+    shell.run(f'mkdir -p {folder}; chmod 700 {folder}; : >>{folder}/"$(uname -n)".lock')
+    # Another status says that the file system has no locks.
+    take = "flock -w 1 -E 200 9 || [ $? != 200 ] || echo taken"
+    opening = f'list={folder}/"$(uname -n)".manifest; exec 9>>{folder}/"$(uname -n)".lock'
+    while shell.run(take, lasting=opening):
+        on_waiting()
+
+
+def rsync_command(shell: Shell, here: Description, there: Description) -> str:
+    """Return the command that runs rsync there. A host that has none is lent this machine's."""
+    if there.rsync is not None:
+        return "rsync"
     remedy = "Install it there, as with `sudo apt install rsync`."
     if there.system != here.system:
         raise CommandError("it has no rsync", remedy)
@@ -94,19 +105,11 @@ def lend_rsync(host: Host, here: Description, there: Description) -> str:
         for name, path in [*libraries, ("rsync", program)]:
             if not _OF_GLIBC.match(name):
                 tar.add(path, name)
+    text = base64.b64encode(archive.getvalue()).decode()
     try:
-        done = _run(host, f"mkdir -p {_LENT} && tar -xmf - -C {_LENT}", archive.getvalue())
-    except subprocess.TimeoutExpired:
-        raise CommandError("it has no rsync, and stopped answering", remedy) from None
-    if done.returncode:
-        said = sanitize(os.fsdecode(done.stderr))
-        raise CommandError(f"it has no rsync, and cannot take ours ({said})", remedy)
+        shell.run(f"mkdir -p {_LENT}; printf %s {text} | base64 -d | tar -xmf - -C {_LENT}")
+    except CommandError as error:
+        raise CommandError(
+            f"it has no rsync, and cannot take ours: {error.cause}", remedy
+        ) from None
     return command
-
-
-def _run(host: Host | None, line: str, data: bytes) -> subprocess.CompletedProcess[bytes]:
-    command = [*(connection.remote_shell(host) if host else ["sh", "-c"]), line]
-    try:
-        return subprocess.run(command, input=data, capture_output=True, timeout=_ANSWER_SECONDS)
-    except OSError as error:
-        raise connection.cannot_start(command[0], error) from None

@@ -1,0 +1,96 @@
+"""Says what a sync did on a host, and what it left as it was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from pytorch_mpi.errors import excerpt
+from pytorch_mpi.findings import Finding, sanitize
+from pytorch_mpi.sync.files import Tree
+from pytorch_mpi.sync.originals import Original
+from pytorch_mpi.sync.updating import Outcome
+
+_CODE = (".py", ".pyc", ".so")
+
+
+def summaries(tree: Tree, outcome: Outcome) -> Iterator[str]:
+    if outcome.files:
+        count = f"{outcome.files:,} file{'s' * (outcome.files > 1)}"
+        yield f"{tree.root} got {count}, {outcome.bytes / 1e6:,.1f} MB"
+    elif not tree.files:
+        yield f"{tree.root} got no file, since it has none here that git does not ignore"
+    elif outcome.plan.kept or outcome.plan.left_over or outcome.set_aside:
+        yield f"{tree.root} got no file"
+    else:
+        yield f"{tree.root} is up to date"
+    for paths, place, is_for_a_week in outcome.set_aside:
+        how_long = "for a week" if is_for_a_week else "until you delete it"
+        yield f"set aside {_some(tree, paths)} in {sanitize(place)}, {how_long}"
+    for place in outcome.recovered:
+        yield f"what an interrupted sync had taken away is in {sanitize(place)}"
+
+
+def findings(
+    host: str, tree: Tree, wanted: Mapping[str, Original], outcome: Outcome, *, for_job: bool
+) -> Iterator[Finding]:
+    plan = outcome.plan
+    again = f"`pytorch-mpi sync{' --environment' * tree.is_environment}"
+
+    def say(
+        paths: Sequence[str], cause: str, remedy: str, severity: Literal["fault", "warning"]
+    ) -> Iterator[Finding]:
+        if paths:
+            yield Finding(host, "files", cause.format(_some(tree, paths)), remedy, severity)
+
+    yield from say(
+        [*plan.send, *plan.take_away],
+        "{} changed there during the sync",
+        f"Run {again}` again.",
+        "fault",
+    )
+    yield from say(
+        plan.kept,
+        "it keeps its own {}, which sync did not put there",
+        f"To set its own aside and send this machine's, use {again} --overwrite`. If each host "
+        "is to have its own, have git ignore them.",
+        "warning",
+    )
+    # A module is imported if it is there, and a file that was moved here would be read twice.
+    moved = {(_name(path), wanted[path].digest) for path in wanted} if plan.left_over else set()
+    misleading = {
+        path
+        for path in plan.left_over
+        if for_job and (path.endswith(_CODE) or (_name(path), plan.entries[path].digest) in moved)
+    }
+    cause = "it has {}, which this machine does not have, and which may be left from an old copy"
+    remedy = (
+        f"To set them aside, use {again} --overwrite`. If they belong there, have git ignore them."
+    )
+    yield from say(list(misleading), cause, remedy, "fault")
+    yield from say([p for p in plan.left_over if p not in misleading], cause, remedy, "warning")
+    yield from say(
+        plan.not_emptied,
+        "it keeps the folder {}, which is gone here, since it holds files that sync did not send",
+        "Move or remove them there.",
+        "warning",
+    )
+    yield from say(
+        outcome.outdated,
+        "it has an old copy of {}, which git now ignores, so that it is no longer sent",
+        "Remove it there, or stop ignoring it.",
+        "warning",
+    )
+    yield from say(
+        outcome.unsteady,
+        "{} changed on this machine during the sync",
+        f"Run {again}` again, or have git ignore what is still being written.",
+        "warning",
+    )
+
+
+def _name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _some(tree: Tree, paths: Sequence[str]) -> str:
+    names = [path.removeprefix(f"{tree.root}/") for path in sorted(paths)[:3]]
+    return ", ".join(map(excerpt, names)) + f" and {len(paths) - 3:,} more" * (len(paths) > 3)

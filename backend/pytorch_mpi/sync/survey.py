@@ -1,0 +1,186 @@
+"""Reads a host's manifest and files, and keeps that manifest up to date."""
+
+# ruff: noqa: PTH118
+
+import os
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from pytorch_mpi.errors import CommandError
+from pytorch_mpi.sync import git, manifest
+from pytorch_mpi.sync.files import Tree, is_within, parent_of, parents_within
+from pytorch_mpi.sync.manifest import FOLDER_DIGEST, NO_STAMP, UNKNOWN, Entry
+from pytorch_mpi.sync.originals import Original
+from pytorch_mpi.sync.shell import Shell, each, words
+
+_FACTS = r"%p\0%y%Y\0%m\0%D\0%s:%i:%T@:%C@\0%l\0"
+# Of a file that has not been read, or cannot be.
+_UNREAD = "unread"
+
+
+class Seen(NamedTuple):
+    digest: str
+    stamp: str
+    mode: int
+    device: str
+    # Only of a link to a folder.
+    target: str = ""
+
+
+class Survey(NamedTuple):
+    # What lies directly in the folders that the launcher has, or that the manifest lists.
+    found: dict[str, Seen]
+    # The folders where another file system may begin, the root among them.
+    mounts: set[str]
+
+
+class Manifest:
+    """The part of a host's manifest that is about one tree. The host must be locked."""
+
+    def __init__(self, shell: Shell, tree: Tree) -> None:
+        self._shell = shell
+        pattern = shlex.quote(f"\t{tree.root}")
+        said = shell.run(
+            '[ -s "$list" ] || exit 0; head -zn1 "$list"; '
+            f'grep -zaFe {pattern} "$list" || [ $? = 1 ]'
+        )
+        header, *records = said.split("\0")
+        if header not in ("", manifest.HEADER):
+            raise CommandError(
+                "its list of synced files is damaged, or was written by a later pytorch-mpi",
+                f"Upgrade pytorch-mpi here, or remove ~/{manifest.FOLDER} there.",
+            )
+        self.entries = {p: e for p, e in manifest.parse(records).items() if tree.covers(p)}
+
+    def save(self, entries: dict[str, Entry]) -> None:
+        """Replace this part, all at once or not at all."""
+        old = self.entries
+        records = [manifest.format_record(p, e) for p, e in entries.items() if old.get(p) != e]
+        records += [f"gone\t{path}" for path in old.keys() - entries.keys()]
+        if records:
+            # Of the records for one path, sort keeps the first.
+            self._shell.run(f"""
+                trap 'rm -f "$list".changes "$list".new' EXIT
+                printf '%s\\0' {words([manifest.HEADER, *records])} | cat >"$list".changes
+                touch "$list"
+                sort -zsu -t '\t' -k2 -o "$list".changes "$list".changes "$list"
+                sed -z '/^gone\t/d' "$list".changes >"$list".new
+                sync "$list".new
+                mv "$list".new "$list"
+            """)
+        self.entries = entries
+
+
+def take(
+    shell: Shell, tree: Tree, wanted: Mapping[str, Original], entries: Mapping[str, Entry]
+) -> Survey:
+    """Only the files that are wanted or listed are read, and only if their stamps have changed."""
+    root = str(tree.root)
+    folders = {path for path, original in wanted.items() if original.digest == FOLDER_DIGEST}
+    listed = {path for path, entry in entries.items() if FOLDER_DIGEST in entry.origins}
+    seen = scan(shell, [f"{folder}/" for folder in folders | listed], "-maxdepth 1")
+    if f"{root}/" not in seen:
+        # This fails, and says why.
+        shell.run(f"mkdir -p {shlex.quote(root)}; ls {shlex.quote(root)}")
+        return Survey({root: Seen(FOLDER_DIGEST, NO_STAMP, 0, "")}, {root})
+    seen[root] = seen[f"{root}/"]
+    entered, mounts = {root}, {root}
+    for folder in sorted((folders | listed) - {root}):
+        if parent_of(folder) not in entered or not (there := seen.get(folder)):
+            continue
+        inside = seen.get(f"{folder}/", there)
+        if folder in folders and _is_moved_folder(folder, there, entries.get(folder), root):
+            seen[folder] = inside
+            mounts.add(folder)
+        if seen[folder].digest == FOLDER_DIGEST:
+            entered.add(folder)
+            if inside.device != seen[parent_of(folder)].device:
+                mounts.add(folder)
+    found = {p: s for p, s in seen.items() if parent_of(p) in entered and p[-1] != "/"}
+    found[root] = seen[root]
+
+    unread = {}
+    for path, there in found.items():
+        if there.digest == _UNREAD:
+            if (entry := entries.get(path)) and entry.stamp == there.stamp:
+                found[path] = Seen(entry.digest, *there[1:])
+            elif entry or path in wanted:
+                unread[path] = there
+    return Survey(found | read(shell, unread), mounts)
+
+
+def _is_moved_folder(path: str, there: Seen, entry: Entry | None, root: str) -> bool:
+    """Whether the host keeps this folder elsewhere, as on a larger disk, behind a link."""
+    if not there.target or (entry and there.digest in entry.origins):
+        return False
+    return not is_within(os.path.normpath(os.path.join(parent_of(path), there.target)), root)
+
+
+def of_unknown_origin(
+    shell: Shell, tree: Tree, survey: Survey, entries: Mapping[str, Entry]
+) -> dict[str, Entry]:
+    """Return entries for what a folder holds at the first sync, unless git ignores it.
+
+    Nobody can tell whether the host wrote such a file, or whether it is an old copy.
+    """
+
+    def not_ignored(files: Mapping[str, Seen]) -> dict[str, Seen]:
+        left_out = ignored(tree, {p: s.digest for p, s in files.items()})
+        return {path: there for path, there in files.items() if path not in left_out}
+
+    def is_new(path: str) -> bool:
+        return path not in entries and parent_of(path) not in entries and tree.covers(path)
+
+    found = {p: s for p, s in survey.found.items() if is_new(p) and p != str(tree.root)}
+    sent = {f"{tree.root}/{name}" for name in tree.files}
+    sent.update(*(parents_within(path, str(tree.root)) for path in list(sent)))
+    others = not_ignored({p: s for p, s in found.items() if p not in sent})
+    folders = [path for path, there in others.items() if there.digest == FOLDER_DIGEST]
+    deeper = scan(shell, folders, "-name .git -prune -o")
+    others |= not_ignored({path: there for path, there in deeper.items() if is_new(path)})
+    others |= read(
+        shell, {path: there for path, there in others.items() if there.digest == _UNREAD}
+    )
+    files = {p: s for p, s in found.items() if p in sent} | others
+    files = {path: there for path, there in files.items() if there.digest != FOLDER_DIGEST}
+    leading = {folder for path in files for folder in parents_within(path, str(tree.root))}
+    files |= {path: others[path] for path in leading & others.keys()}
+    return {path: Entry(s.stamp, s.digest, {s.digest: UNKNOWN}) for path, s in files.items()}
+
+
+def ignored(tree: Tree, digests: Mapping[str, str]) -> set[str]:
+    start = len(str(tree.root)) + 1
+    paths = {p[start:] + "/" * (digest == FOLDER_DIGEST): p for p, digest in digests.items()}
+    return {paths[name] for name in git.ignored(tree.root, paths)}
+
+
+def scan(shell: Shell, paths: Iterable[str], options: str = "") -> dict[str, Seen]:
+    """What is missing or cannot be looked at is left out."""
+    find = f'find "$@" {options} -printf "{_FACTS}" 2>/dev/null || :'
+    fields = iter(shell.run(each(paths, f"sh -c '{find}' sh")).split("\0"))
+    seen = {}
+    for path, kinds, mode, device, stamp, target in zip(*[fields] * 6, strict=False):
+        if kinds[0] == "f":
+            seen[path] = Seen(_UNREAD, stamp, int(mode, 8), device)
+        elif kinds[0] == "l":
+            digest = manifest.digest_link(target)
+            seen[path] = Seen(digest, NO_STAMP, 0, device, target if kinds == "ld" else "")
+        else:
+            seen[path] = Seen(FOLDER_DIGEST if kinds[0] == "d" else "special", NO_STAMP, 0, device)
+    return seen
+
+
+def read(shell: Shell, files: Mapping[str, Seen]) -> dict[str, Seen]:
+    """Return the same, with the digests of the regular files filled in."""
+    unread: Collection[str] = [path for path, there in files.items() if there.digest == _UNREAD]
+    if not unread:
+        return dict(files)
+    seconds = manifest.seconds_to_settle(files[path].stamp for path in unread)
+    command = f"b2sum --zero --length={8 * manifest.DIGEST_BYTES} --"
+    said = shell.run(f"sleep {seconds}; {each(unread, command)} || :")
+    done = dict(files) | {path: files[path]._replace(stamp=NO_STAMP) for path in unread}
+    for line in said.split("\0")[:-1]:
+        digest, _, path = line.partition("  ")
+        done[path] = files[path]._replace(digest=digest)
+    return done
