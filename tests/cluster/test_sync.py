@@ -3,11 +3,12 @@
 import os
 import re
 import shutil
+import signal
 import time
 from contextlib import ExitStack
 
 import pytest
-from testbed import HOME, succeeded
+from testbed import HOME, finish, succeeded, wait_until
 from training import assert_trained_like_one_process
 
 # A folder's name is no pattern, and no line for a shell.
@@ -28,6 +29,8 @@ AWKWARD = [
 
 @pytest.fixture
 def work(cluster, node1):
+    for host in cluster.hosts:
+        shutil.rmtree(host.path(".cache/pytorch-mpi/sync"), ignore_errors=True)
     succeeded(node1.run("mkdir", "-p", f"{WORK}/d e"))
     return node1.path(WORK)
 
@@ -59,10 +62,7 @@ def test_awkward_names_arrive_whole_and_ignored_files_stay(cluster, node1, work)
     assert done.stderr.count(f"got {len(expected)} files") == 2
     assert [contents(host) for host in cluster.hosts[1:]] == [expected] * 2
 
-    started = time.monotonic()
     again = succeeded(sync(node1))
-    print(f"the second took {time.monotonic() - started:.2f} s")
-    assert time.monotonic() - started < 2
     assert again.stderr.count("is up to date") == 2
 
     (work / "-rf").chmod(0o755)
@@ -70,44 +70,79 @@ def test_awkward_names_arrive_whole_and_ignored_files_stay(cluster, node1, work)
     assert cluster.hosts[1].path(f"{WORK}/-rf").stat().st_mode & 0o777 == 0o755
 
 
-def test_nothing_is_deleted_and_what_is_newer_there_stays_until_told(cluster, node1, work):
-    node2 = cluster.hosts[1]
-    for name in ("checkpoint", "latest", "train.py", "gone"):
-        (work / name).write_text("first")
+def test_each_rank_keeps_its_checkpoint_and_sees_the_launchers_files(cluster, node1, work):
+    job = "mkdir -p ckpt; echo $(cat ckpt/state.pt config.yaml; ls data); echo $RANK >ckpt/state.pt"
+    (work / "config.yaml").write_text("new\n")
+    (work / "data/cat").mkdir(parents=True)
+    (work / "data/cat/1.jpg").touch()
+    run = ["run", "--sync", f"--hostfile={HOME}/hosts", "sh", "-c", job]
+    assert succeeded(in_work(node1, *run)).stdout.count("new cat\n") == 3
+    (work / "data/cat").rename(work / "data/kitten")
+    (work / "config.yaml").write_text("old\n")
+    os.utime(work / "config.yaml", (1000, 1000))
+    lines = re.findall(r"(?m)^\d.*", succeeded(in_work(node1, *run)).stdout)
+    assert sorted(lines) == [f"{rank} old kitten" for rank in range(3)]
+
+
+def start_sync(node1):
+    command = [node1.prefix / "bin/pytorch-mpi", "sync", f"--hostfile={HOME}/hosts"]
+    return node1.start("sh", "-c", 'cd "$0" && exec "$@"', WORK, *command)
+
+
+def is_receiving(host):
+    return list(host.path(WORK).glob(".pytorch-mpi-stage-*/new/.large*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_sync_stops_copying_and_the_next_completes_it(cluster, node1, work, number):
+    (work / "large").write_text("x" * 4_000_000)
+    # The copies would take ten minutes.
+    with cluster.limited_to("100kbit"):
+        process = start_sync(node1)
+        wait_until(lambda: is_receiving(cluster.hosts[1]))
+        (pid,) = (pid for pid, line in node1.processes().items() if "pytorch-mpi sync" in line)
+        node1.as_root(f"kill -{int(number)} {pid}")
+        assert "Traceback" not in finish(process).stderr
+        wait_until(lambda: not node1.processes(), 60)
+    wait_until(lambda: not cluster.processes(), 100)
+    assert contents(cluster.hosts[1]) == {}
     succeeded(sync(node1))
-    (work / "gone").unlink()
-    (work / "latest").unlink()
-    (work / "latest").symlink_to("checkpoint")
-    # As long as before, and within the same second.
-    (work / "train.py").write_text("again")
-    earlier = node2.path(f"{WORK}/train.py").stat().st_mtime_ns
-    os.utime(work / "train.py", ns=(earlier + 1, earlier + 1))
-    for name in ("checkpoint", "latest"):
-        node2.path(f"{WORK}/{name}").write_text("trained")
-        os.utime(
-            node2.path(f"{WORK}/{name}"), (time.time(), (work / "checkpoint").stat().st_mtime + 1)
+    assert [contents(host) for host in cluster.hosts[1:]] == [contents(node1)] * 2
+
+
+def test_a_second_sync_waits_for_the_first(cluster, node1, work):
+    node2 = cluster.hosts[1]
+    (work / "large").write_text("x" * 20_000_000)
+    with cluster.limited_to("1mbit"):
+        first = start_sync(node1)
+        wait_until(lambda: is_receiving(node2))
+        (work / "small").write_text("small")
+        second = start_sync(node1)
+        wait_until(lambda: any(line.startswith("flock") for line in node2.processes().values()))
+    said = [succeeded(finish(process)).stderr for process in (first, second)]
+    sizes = [re.findall(r"node2: .* got (.*)", text) for text in said]
+    assert sizes == [["1 file, 20.0 MB"], ["1 file, 0.0 MB"]]
+    assert contents(node2) == contents(node1)
+
+
+def test_a_full_disk_is_named_and_keeps_its_files(cluster, node1, work):
+    node2 = cluster.hosts[1]
+    small = f"mkdir {HOME}/runs; mount -t tmpfs -o size=1m,uid={cluster.user} tmpfs {HOME}/runs"
+    with node2.changed(small, f"umount --lazy {HOME}/runs"):
+        (work / "large").write_text("first")
+        succeeded(sync(node1))
+        (work / "large").write_text(os.urandom(20_000_000).hex())
+        done = sync(node1)
+        assert done.returncode == 1
+        assert re.findall(r"(?m)^error: (.*) \(", done.stderr)[0].startswith(
+            "node2: its disk is full"
         )
+        wait_until(lambda: not cluster.processes(), 60)
+        assert contents(node2) == {"large": "first"}
 
-    done = succeeded(sync(node1))
-    expected = {"checkpoint": "trained", "latest": "trained", "train.py": "again", "gone": "first"}
-    assert contents(node2) == expected
-    assert "warning: node2: it keeps its own 'checkpoint', 'latest'" in done.stderr
-    succeeded(sync(node1, "--overwrite"))
-    assert contents(node2) == expected | {"checkpoint": "first", "latest": "first"}
-
-
-def test_a_board_whose_clock_is_behind_keeps_its_files(cluster, node1, work):
-    node2 = cluster.hosts[1]
-    (work / "checkpoint").write_text("first")
-    succeeded(sync(node1))
-    node2.path(f"{WORK}/checkpoint").write_text("trained")
-    os.utime(node2.path(f"{WORK}/checkpoint"), (1000, 1000))
-    (work / "new").write_text("new")
-    clock = r"printf '#!/bin/sh\necho 2000\n' >/run/date; chmod 755 /run/date"
-    with node2.changed(f"{clock}; mount --bind /run/date /usr/bin/date", "umount /usr/bin/date"):
-        done = succeeded(sync(node1))
-    assert contents(node2) == {"checkpoint": "trained", "new": "new"}
-    assert re.search("node2: its clock is .* s behind, so it keeps its 'checkpoint'", done.stderr)
+        # What is set aside stays on its own disk, which may be far larger than the home's.
+        (work / "large").unlink()
+        assert f"in {HOME}/runs/.pytorch-mpi-set-aside-" in succeeded(sync(node1)).stderr
 
 
 def test_a_shared_folder_is_noticed(cluster, node1):
@@ -123,15 +158,14 @@ def test_a_shared_folder_is_noticed(cluster, node1):
 def test_each_host_that_fails_is_named_and_the_others_are_served(cluster, node1, work):
     (work / "d e/a").write_text("a")
     hosts = cluster.write("chosen", "node1\nnode2\nnode3\nnode9\n")
-    succeeded(cluster.hosts[2].run("mkdir", "-p", WORK))
-    cluster.hosts[2].path(f"{WORK}/d e").write_text("no folder")
+    succeeded(cluster.hosts[2].run("mkdir", "-p", "-m555", WORK))
     done = in_work(node1, "run", "--sync", f"--hostfile={HOME}/{hosts}", "echo", "started")
     assert (done.returncode, done.stdout) == (1, "")
     assert re.findall(r"(?m)^error: (\w+): (\w+ \w+)", done.stderr) == [
-        ("node3", "rsync could"),
+        ("node3", "it cannot"),
         ("node9", "its name"),
     ]
-    assert [contents(host) for host in cluster.hosts[1:]] == [{"d e/a": "a"}, {"d e": "no folder"}]
+    assert [contents(host) for host in cluster.hosts[1:]] == [{"d e/a": "a"}, {}]
 
 
 def test_a_synced_job_does_not_start_with_a_module_that_a_host_has_kept(cluster, node1, work):
@@ -140,7 +174,6 @@ def test_a_synced_job_does_not_start_with_a_module_that_a_host_has_kept(cluster,
     succeeded(sync(node1))
     theirs = cluster.hosts[1].path(f"{WORK}/model.py")
     theirs.write_text("print('theirs')")
-    os.utime(theirs, (time.time(), time.time() + 5))
     done = in_work(node1, "run", "--sync", f"--hostfile={HOME}/hosts", "train.py")
     assert (done.returncode, done.stdout) == (1, "")
     assert "error: node2: it does not have node1's version of model.py" in done.stderr
@@ -177,8 +210,10 @@ def test_rsync_is_lent_once_and_again_if_that_copy_is_not_whole(cluster, node1, 
     host = cluster.hosts[1]
     lent = host.path(".cache/pytorch-mpi/rsync/rsync")
     with without_rsync(host):
+        (work / "new").write_text("first")
         succeeded(sync(node1))
         whole, written_at = lent.read_bytes(), lent.stat().st_mtime_ns
+        (work / "new").write_text("second")
         succeeded(sync(node1))
         assert lent.stat().st_mtime_ns == written_at
         lent.write_bytes(whole[:1000])

@@ -81,7 +81,6 @@ def copy(
     with _visiting(others) as (visits, on_each):
         # The hosts are logged in to meanwhile.
         trees = [files.of_environment(), folder] if environment else [folder]
-        sources = [Originals(t, lambda n: progress("reading here", f"{n}%")) for t in trees]
         here, *there = visits
         here.description = remote.describe(here.shell)
 
@@ -90,8 +89,18 @@ def copy(
             if environment and visit.description.system != here.description.system:
                 _refuse_other_system(visit, here.description)
 
+        def reading(percentage: int) -> None:
+            progress("reading the files here", f"{percentage}%")
+
         on_each(there, describe)
         _find_shared([str(tree.root) for tree in trees], visits, on_each)
+        sources = []
+        for index, tree in enumerate(trees):
+            servers = [(visit, visit.served_by[index]) for visit in there if not visit.has_failed]
+            for visit in (visit for visit, server in servers if server):
+                visit.result.summaries.append(f"{tree.root} is on a shared file system")
+            is_needed = any(server is None for _, server in servers)
+            sources.append(Originals(tree, reading) if is_needed else None)
         on_each(there, lambda visit: _serve(visit, here, sources, progress, overwrite, for_job))
     for visit in there:
         for server in visit.served_by:
@@ -168,7 +177,7 @@ def _find_shared(roots: Sequence[str], visits: Sequence[_Visit], on_each: _OnEac
 def _serve(
     visit: _Visit,
     here: _Visit,
-    sources: Sequence[Originals],
+    sources: Sequence[Originals | None],
     progress: Progress,
     overwrite: bool,
     for_job: bool,
@@ -180,10 +189,9 @@ def _serve(
     if not all(visit.served_by):
         remote.lock(shell, lambda: progress(name, "waits for another sync"))
     for originals, server in zip(sources, visit.served_by, strict=True):
-        tree = originals.tree
-        if server:
-            result.summaries.append(f"{tree.root} is on a shared file system")
+        if server or not originals:
             continue
+        tree = originals.tree
         update = Update(shell, visit.description.name, originals, overwrite=overwrite)
         outcome = update.run(rsync, lambda n: progress(name, f"{n}%"))
         result.summaries += messages.summaries(tree, outcome)

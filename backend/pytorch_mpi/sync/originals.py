@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pytorch_mpi.errors import CommandError, excerpt
+from pytorch_mpi.errors import CommandError
+from pytorch_mpi.findings import sanitize
 from pytorch_mpi.sync import manifest
 from pytorch_mpi.sync.files import BYTECODE, Tree, parent_of, parents_within
 
@@ -98,7 +99,7 @@ class Originals:
                 continue
             except OSError as error:
                 raise CommandError(
-                    f"cannot read {excerpt(os.path.relpath(path))}: {error.strerror}",
+                    f"cannot read {sanitize(path)}: {error.strerror}",
                     "Make it readable, or have git ignore it.",
                 ) from None
             # Python would take the old bytecode here, while the hosts compile the new source.

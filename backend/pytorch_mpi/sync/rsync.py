@@ -62,11 +62,17 @@ def send(
         # rsync takes a name that starts with # or ; for a comment.
         names.write(b"".join(os.fsencode(f".{path[len(folder) :]}\0") for path in paths))
         names.seek(0)
+        # Its input is a pipe from this process, whose end it must not outlive.
+        watched = (
+            "{ read -r; kill 0; } <&0 >&- 2>&- & "
+            f'"$@" <&{names.fileno()}; status=$?; kill $!; exit $status'
+        )
         rsync = shell.processes.start(
-            command,
+            ["bash", "--norc", "-c", watched, "bash", *command],
             cwd=folder,
             env=os.environ | {_SHELL_VARIABLE: line, "LC_ALL": "C"},
-            stdin=names,
+            stdin=subprocess.PIPE,
+            pass_fds=[names.fileno()],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
@@ -81,5 +87,6 @@ def send(
             if full := _DISK_FULL.search(said):
                 terminate(rsync)
                 raise cannot_write(os.fsdecode(full[0]))
-    if rsync.returncode not in (0, _VANISHED_FILES):
+        status = rsync.wait()
+    if status not in (0, _VANISHED_FILES):
         raise cannot_write(os.fsdecode(b" ".join(_COMPLAINT.findall(said))))

@@ -62,8 +62,9 @@ def terminate(process: subprocess.Popen[bytes]) -> None:
 
 def remote_shell(host: Host) -> list[str]:
     program, *options = connection.remote_shell(host)
-    # The first value counts. A job waits longer for a host that has gone silent.
-    return [program, *["-oServerAliveInterval=10"] * (program == "ssh"), *options]
+    # srun would hold rsync's bytes back until a line ends. ssh takes an option's first value, and
+    # a job waits longer than this for a host that has gone silent.
+    return [program, "--unbuffered" if program == "srun" else "-oServerAliveInterval=10", *options]
 
 
 def words(texts: Iterable[str]) -> str:
