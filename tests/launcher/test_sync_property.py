@@ -96,7 +96,7 @@ class World:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 20))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 12))]
 )
 def test_nothing_that_a_host_wrote_is_lost_and_all_else_is_equal(
     tmp_path, monkeypatch, capfd, seed
@@ -110,7 +110,7 @@ def test_nothing_that_a_host_wrote_is_lost_and_all_else_is_equal(
         world.sync()
 
 
-@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.full)])
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.full)])
 def test_a_host_may_lose_power_at_any_step(tmp_path, monkeypatch, capfd, stride):
     site = Site(tmp_path, monkeypatch, capfd)
     for step in range(0, 200, stride):

@@ -139,6 +139,28 @@ def test_secrets_stay_back_in_a_folder_that_its_repository_ignores(tmp_path, rul
     assert sorted(files.of_folder(folder).files) == [":(top)x/y", "train.py"]
 
 
+def test_a_tracked_folder_may_become_a_link(site):
+    write(site.work, {"data/a": "1"})
+    subprocess.run("git init --quiet && git add .", shell=True, check=True)
+    site.sync()
+    (site.work / "data").rename(site.work / "v1")
+    (site.work / "data").symlink_to("v1")
+    site.sync()
+    assert contents(site.there) == {"data": "-> v1", "v1/a": "1"}
+
+
+def test_what_a_host_wrote_in_a_deleted_folder_stays_and_is_named(site):
+    write(site.work, {"train.py": "", "a/edited.py": "", "b/sent": ""})
+    site.sync()
+    write(site.there, own := {"a/edited.py": "own", "b/made": "own"})
+    for name in "ab":
+        shutil.rmtree(site.work / name)
+    status, said = site.attempt("--sync", "train.py", command="run")
+    assert (status, contents(site.there)) == (1, own | {"train.py": ""})
+    assert "error: node2: it has 'a/edited.py', which this machine does not" in said
+    assert "warning: node2: it keeps the folder 'b', which is gone here" in said
+
+
 def test_a_file_that_is_now_ignored_is_neither_sent_nor_removed(site):
     write(site.work, {"model.pt": "first"})
     site.sync()

@@ -144,7 +144,7 @@ def _job(what: program.Program, found: list[Host], ranks: int | None, options: N
 
 
 def _print_command(job: Job) -> int:
-    with preparation.prepare(job) as launch:
+    with preparation.prepare(job, display.say) as launch:
         restarts.say_findings(launch.findings, display.say)
         if not launch.layout:
             return 1

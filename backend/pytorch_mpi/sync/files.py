@@ -3,6 +3,7 @@
 Paths are strings throughout this package, since pathlib would take seconds for an environment.
 """
 
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -100,12 +101,11 @@ def of_folder(folder: Path) -> Tree:
         )
     prefix = Path(sys.prefix).resolve()
     tree = Tree(folder, [], other_tree=str(prefix) if folder in prefix.parents else None)
+    has_folder = functools.cache(lambda path: tree.has(f"{path}/."))
     for name in git.list_files(folder):
         path = f"{folder}/{name}"
-        if (
-            tree.covers(path)
-            and (Path(path).is_symlink() or Path(path).is_file())
-            and tree.has(path)
-        ):
+        is_file = os.path.isfile(path) or os.path.islink(path)  # noqa: PTH113, PTH114
+        # git may still track a file whose folder has become a link.
+        if is_file and tree.covers(path) and has_folder(parent_of(path)):
             tree.files.append(name)
     return tree

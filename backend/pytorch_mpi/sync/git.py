@@ -30,10 +30,9 @@ def list_files(folder: Path) -> Iterator[str]:
         if not (tracked := _git(folder, "ls-files", "-z")).returncode:
             names += _names(folder, tracked)
     for name in dict.fromkeys(name.rstrip("/") for name in names):
-        path = folder / name
         # A submodule, or a repository within this one.
-        if (path / ".git").exists() and not path.is_symlink():
-            yield from (f"{name}/{inner}" for inner in list_files(path))
+        if os.path.lexists(f"{folder}/{name}/.git") and not (folder / name).is_symlink():
+            yield from (f"{name}/{inner}" for inner in list_files(folder / name))
         else:
             yield name
 
@@ -55,7 +54,10 @@ def ignored(folder: Path, names: Collection[str]) -> set[str]:
         for place in {parent for name in names for parent in (inside / name).parents}:
             _copy(top / place / ".gitignore", copy / place / ".gitignore")
         _let_in(copy, inside)
-        asked = {f"./{inside}/{name}": name for name in names}
+        # git tells a folder by the disk. A name with a slash would match a blank line from Windows.
+        for name in (name for name in names if name.endswith("/")):
+            (copy / inside / name).mkdir(parents=True, exist_ok=True)
+        asked = {f"./{inside}/{name.rstrip('/')}": name for name in names}
         answer = _check_ignore(copy, asked)
         return {asked[name] for name in _names(folder, answer, also_fine=1)}
 

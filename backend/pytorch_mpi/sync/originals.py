@@ -31,7 +31,7 @@ class Originals:
         self.tree = tree
         root = str(tree.root)
         name = f"{os.uname().nodename}.{manifest.digest_link(root).removeprefix('link-')}.json"
-        self._file = Path(os.path.expanduser("~"), manifest.FOLDER, name)
+        self._file = Path.home() / manifest.FOLDER / name
         # By path: the stamp, the digest, and what Python knows a source file by.
         self._cache: dict[str, list[str]] = {}
         self._lock = threading.Lock()
@@ -57,7 +57,8 @@ class Originals:
                     if stat.S_ISDIR(status.st_mode):
                         found[path] = _FOLDER
                     elif stat.S_ISLNK(status.st_mode):
-                        found[path] = _original(manifest.digest_link(os.readlink(path)), status)
+                        target = os.readlink(path)  # noqa: PTH115
+                        found[path] = _original(manifest.digest_link(target), status)
                     elif (cached := self._cache.get(path)) and cached[0] == _stamp(status):
                         found[path] = Original(
                             cached[1], stat.S_IMODE(status.st_mode), status.st_size, cached[0]
@@ -107,7 +108,7 @@ class Originals:
             if (old := self._cache.get(path)) and old[1] != digest and old[2] == for_python:
                 for compiled in bytecode_of([path]):
                     with suppress(OSError):
-                        os.unlink(compiled)
+                        Path(compiled).unlink()
             self._cache[path] = [_stamp(status), digest, for_python]
             found[path] = _original(digest, status)
             done += status.st_size
@@ -132,9 +133,9 @@ def bytecode_of(paths: Iterable[str]) -> list[str]:
     for folder in set(map(parent_of, sources)):
         with suppress(OSError):
             found += [
-                f"{folder}/{BYTECODE}/{name}"
-                for name in os.listdir(f"{folder}/{BYTECODE}")
-                if name.endswith(".pyc") and f"{folder}/{name.partition('.')[0]}.py" in sources
+                str(file)
+                for file in Path(folder, BYTECODE).iterdir()
+                if file.suffix == ".pyc" and f"{folder}/{file.name.partition('.')[0]}.py" in sources
             ]
     return found
 

@@ -1,5 +1,6 @@
 """Brings one tree on one host up to date."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -59,9 +60,10 @@ class Update:
             outcome.files = sum(each.digest != FOLDER_DIGEST for each in sent) + len(planned.modes)
             outcome.bytes = sum(each.size for each in sent)
             _, outcome.plan = self._look()
+        readable = (path for path in outcome.plan.no_longer_sent if os.access(path, os.R_OK))
         outcome.outdated = [
             path
-            for path, original in self._originals.read(outcome.plan.no_longer_sent).items()
+            for path, original in self._originals.read(readable).items()
             if original.digest != outcome.plan.entries[path].digest
         ]
         return outcome
