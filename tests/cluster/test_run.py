@@ -306,6 +306,24 @@ def test_code_and_stale_settings_that_differ_are_refused(cluster, node1):
     ]
 
 
+def test_settings_are_stale_as_sync_left_them_and_the_hosts_own_once_edited(cluster, node1):
+    def in_runs(line):
+        return node1.run(
+            "sh", "-ec", f"PATH={node1.prefix}/bin:$PATH; mkdir -p runs; cd runs; {line}"
+        )
+
+    succeeded(in_runs("echo 1 >rate.yaml; pytorch-mpi sync --hostfile ~/hosts; echo 2 >rate.yaml"))
+    succeeded(cluster.hosts[2].run("sh", "-c", "echo 3 >runs/rate.yaml"))
+    done = in_runs("pytorch-mpi run --hostfile ~/hosts cat rate.yaml")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.findall(r"(?m)^\w.*", done.stderr) == [
+        "error: node2: it does not have node1's version of rate.yaml",
+        "warning: node3: it has its own version of rate.yaml",
+    ]
+    done = succeeded(in_runs("pytorch-mpi run --sync --hostfile ~/hosts cat rate.yaml"))
+    assert sorted(re.findall(r"(?m)^\d$", done.stdout)) == ["2", "2", "3"]
+
+
 def test_a_host_may_lack_settings_but_no_shell_script(cluster, node1):
     for host in cluster.hosts:
         host.path("runs").mkdir(exist_ok=True)
