@@ -102,6 +102,18 @@ def test_object_collectives_under_nccl_with_detailed_debugging():
     assert found == [{"rank": rank} for rank in range(3)]
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.extended
+def test_a_quantization_hook_on_a_group_that_has_two_backends():
+    from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks
+
+    group, model = dist.new_group(backend="cpu:nccl,cuda:gloo"), torch.nn.Linear(4, 1, bias=False)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
+    wrapped.register_comm_hook(group, quantization_hooks.quantization_pertensor_hook)
+    wrapped(torch.arange(4.0) * (dist.get_rank() + 1)).sum().backward()
+    torch.testing.assert_close(model.weight.grad[0], torch.arange(4.0) * 2, atol=0.05, rtol=0)
+
+
 @pytest.mark.extended
 @pytest.mark.ranks(3, PYTORCH_MPI_CHUNK_BYTES=4096)
 def test_with_a_device_id_the_barrier_of_a_mixed_group_waits_for_the_devices_calls(simulator):
