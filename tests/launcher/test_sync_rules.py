@@ -325,8 +325,14 @@ def test_a_sync_with_no_change_reads_no_file_and_starts_no_rsync(site, monkeypat
     write(site.use_environment(), {"lib/a.so": "a"})
     write(site.work, {"b": "b"})
     site.sync("--environment")
-    for name in ("b2sum", "rsync", "sort"):
-        site.stand_in(f"bin/{name}", f"#!/bin/sh\ntouch {site.top}/used")
+    for name in ("b2sum", "rsync"):
+        noting = f'echo {name} "$*" >>{site.top}/used; exec {shutil.which(name)} "$@"'
+        site.stand_in(f"bin/{name}", f"#!/bin/sh\n{noting}")
     monkeypatch.setattr(manifest, "digest_file", None)
+    with monkeypatch.context() as patch:
+        # Nor does the launcher go through a host's list.
+        patch.setattr(manifest, "parse", None)
+        assert site.sync("--environment").count("is up to date") == 2
+    write(site.there, {"own": ""})
     assert site.sync("--environment").count("is up to date") == 2
-    assert not (site.top / "used").exists()
+    assert set((site.top / "used").read_text().splitlines()) == {"b2sum --length=128"}

@@ -20,7 +20,7 @@ HEADER = "pytorch-mpi manifest 1\t"
 FOLDER = ".cache/pytorch-mpi/sync"
 DIGEST_BYTES = 16
 FOLDER_DIGEST = "folder"
-# Of folders and links, which are never read.
+# Of links, and of folders other than a root, which are never read.
 NO_STAMP = "-"
 
 # The origins. Sync has sent these bytes, has found them equal to the launcher's, or has found them
@@ -98,7 +98,11 @@ def digest_file(path: str) -> str:
 
 
 def digest_link(target: str) -> str:
-    return "link-" + hashlib.blake2b(os.fsencode(target), digest_size=DIGEST_BYTES).hexdigest()
+    return f"link-{digest_text(target)}"
+
+
+def digest_text(text: str) -> str:
+    return hashlib.blake2b(os.fsencode(text), digest_size=DIGEST_BYTES).hexdigest()
 
 
 def seconds_to_settle(stamps: Iterable[str]) -> float:

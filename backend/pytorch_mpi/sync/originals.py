@@ -30,7 +30,7 @@ class Originals:
     def __init__(self, tree: Tree, progress: Callable[[int], None]) -> None:
         self.tree = tree
         root = str(tree.root)
-        name = f"{os.uname().nodename}.{manifest.digest_link(root).removeprefix('link-')}.json"
+        name = f"{os.uname().nodename}.{manifest.digest_text(root)}.json"
         self._file = Path.home() / manifest.FOLDER / name
         # By path: the stamp, the digest, and what Python knows a source file by.
         self._cache: dict[str, list[str]] = {}
@@ -44,6 +44,9 @@ class Originals:
         folders = {root, *map(parent_of, self.wanted)}
         folders.update(*(parents_within(folder, root) for folder in list(folders)))
         self.wanted |= dict.fromkeys(folders, _FOLDER)
+        self.folders = [path for path, original in self.wanted.items() if original is _FOLDER]
+        facts = sorted(f"{path} {each.digest} {each.mode}" for path, each in self.wanted.items())
+        self.fingerprint = manifest.digest_text("\0".join([str(tree.is_environment), *facts]))
 
     def read(
         self, paths: Iterable[str], progress: Callable[[int], None] = lambda _: None

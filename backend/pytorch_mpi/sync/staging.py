@@ -63,7 +63,7 @@ class Stages:
     def tidy(self, found: Iterable[str], mounts: set[str]) -> list[str]:
         """Clear what earlier syncs have left. Return the places of what they had taken away."""
         self._mounts = mounts
-        left = [path for path in found if parent_of(path) in mounts and self._is_stage(path)]
+        left = [path for path in found if parent_of(path) in mounts and self.is_stage(path)]
         stores = " ".join(f'"$(store_beside {shlex.quote(mount)})"/removed' for mount in mounts)
         # A week must have passed by both clocks, since either may be wrong.
         said = self._shell.run(
@@ -171,7 +171,7 @@ class Stages:
     def _stage(self, mount: str) -> str:
         return f"{mount}/{self._name}"
 
-    def _is_stage(self, path: str) -> bool:
+    def is_stage(self, path: str) -> bool:
         return path.rpartition("/")[2][:-8] == self._prefix
 
     def _mount_of(self, path: str) -> str:

@@ -11,10 +11,12 @@ from pytorch_mpi.errors import CommandError
 from pytorch_mpi.sync import git, manifest
 from pytorch_mpi.sync.files import Tree, is_within, parent_of, parents_within
 from pytorch_mpi.sync.manifest import FOLDER_DIGEST, NO_STAMP, UNKNOWN, Entry
-from pytorch_mpi.sync.originals import Original
+from pytorch_mpi.sync.originals import Original, Originals
 from pytorch_mpi.sync.shell import Shell, each, words
 
 _FACTS = r"%p\0%y%Y\0%m\0%D\0%s:%i:%T@:%C@\0%l\0"
+_FOLDERS_FACTS = r"%p\0d\0\0%D\0\0\0"
+_B2SUM = f"b2sum --length={8 * manifest.DIGEST_BYTES}"
 # Of a file that has not been read, or cannot be.
 _UNREAD = "unread"
 
@@ -33,6 +35,8 @@ class Survey(NamedTuple):
     found: dict[str, Seen]
     # The folders where another file system may begin, the root among them.
     mounts: set[str]
+    # The digest of all that the host said about those files.
+    fingerprint: str
 
 
 class Manifest:
@@ -79,11 +83,12 @@ def take(
     root = str(tree.root)
     folders = {path for path, original in wanted.items() if original.digest == FOLDER_DIGEST}
     listed = {path for path, entry in entries.items() if FOLDER_DIGEST in entry.origins}
-    seen = scan(shell, [f"{folder}/" for folder in folders | listed], "-maxdepth 1")
+    listing = shell.run(_listing(folders | listed))
+    seen = _parse(listing)
     if f"{root}/" not in seen:
         # This fails, and says why.
         shell.run(f"mkdir -p {shlex.quote(root)}; ls {shlex.quote(root)}")
-        return Survey({root: Seen(FOLDER_DIGEST, NO_STAMP, 0, "")}, {root})
+        return Survey({root: Seen(FOLDER_DIGEST, NO_STAMP, 0, "")}, {root}, "")
     seen[root] = seen[f"{root}/"]
     entered, mounts = {root}, {root}
     for folder in sorted((folders | listed) - {root}):
@@ -107,7 +112,27 @@ def take(
                 found[path] = Seen(entry.digest, *there[1:])
             elif entry or path in wanted:
                 unread[path] = there
-    return Survey(found | read(shell, unread), mounts)
+    return Survey(found | read(shell, unread), mounts, manifest.digest_text(listing))
+
+
+def receipt(originals: Originals, survey: Survey) -> str:
+    """For a host that equals the launcher. It is kept as the stamp of the root."""
+    return f"{originals.fingerprint}:{survey.fingerprint}"
+
+
+def has_receipt(shell: Shell, originals: Originals) -> bool:
+    """Whether neither side has changed since they were equal.
+
+    The host works that out, so that the launcher need not go through each host's files in turn.
+    """
+    return bool(
+        shell.run(f"""
+            [ "$(head -zn1 "$list" | tr -d '\\0')" = '{manifest.HEADER}' ] || exit 0
+            grep -qaF {originals.fingerprint}: "$list" || exit 0
+            now=$({_listing(originals.folders)} | {_B2SUM})
+            if grep -qaF "{originals.fingerprint}:${{now%% *}} " "$list"; then echo yes; fi
+        """)
+    )
 
 
 def _is_moved_folder(path: str, there: Seen, entry: Entry | None, root: str) -> bool:
@@ -157,8 +182,20 @@ def ignored(tree: Tree, digests: Mapping[str, str]) -> set[str]:
 
 def scan(shell: Shell, paths: Iterable[str], options: str = "") -> dict[str, Seen]:
     """What is missing or cannot be looked at is left out."""
-    find = f'find "$@" {options} -printf "{_FACTS}" 2>/dev/null || :'
-    fields = iter(shell.run(each(paths, f"sh -c '{find}' sh")).split("\0"))
+    return _parse(shell.run(_finding(paths, options)))
+
+
+def _listing(folders: Iterable[str]) -> str:
+    return _finding((f"{folder}/" for folder in sorted(folders)), "-maxdepth 1")
+
+
+def _finding(paths: Iterable[str], options: str) -> str:
+    printing = f'-type d -printf "{_FOLDERS_FACTS}" -o -printf "{_FACTS}"'
+    return each(paths, f"""sh -c 'find "$@" {options} {printing} 2>/dev/null || :' sh""")
+
+
+def _parse(listing: str) -> dict[str, Seen]:
+    fields = iter(listing.split("\0"))
     seen = {}
     for path, kinds, mode, device, stamp, target in zip(*[fields] * 6, strict=False):
         if kinds[0] == "f":
@@ -177,7 +214,7 @@ def read(shell: Shell, files: Mapping[str, Seen]) -> dict[str, Seen]:
     if not unread:
         return dict(files)
     seconds = manifest.seconds_to_settle(files[path].stamp for path in unread)
-    command = f"b2sum --zero --length={8 * manifest.DIGEST_BYTES} --"
+    command = f"{_B2SUM} --zero --"
     said = shell.run(f"sleep {seconds}; {each(unread, command)} || :")
     done = dict(files) | {path: files[path]._replace(stamp=NO_STAMP) for path in unread}
     for line in said.split("\0")[:-1]:

@@ -37,10 +37,14 @@ class Update:
         self._shell, self._originals, self._overwrite = shell, originals, overwrite
         self._tree = originals.tree
         self._wanted = originals.wanted
-        self._manifest = survey.Manifest(shell, self._tree)
+        self._has_seen_edits = False
         self._stages = Stages(shell, host_name)
 
     def run(self, rsync: Callable[[], str], progress: Callable[[int], None]) -> Outcome:
+        if survey.has_receipt(self._shell, self._originals):
+            self._stages.tidy([], {str(self._tree.root)})
+            return Outcome(Plan())
+        self._manifest = survey.Manifest(self._shell, self._tree)
         seen, planned = self._look()
         outcome = Outcome(planned, recovered=self._stages.tidy(seen.found, seen.mounts))
         if planned.changes_files:
@@ -82,8 +86,20 @@ class Update:
                 entries = {path: entry for path, entry in entries.items() if path not in ignored}
         planned = plan.make(tree, self._wanted, seen.found, entries, overwrite=self._overwrite)
         staging.drop_bytecode(shell, planned.newly_equal, seen.found)
+        if self._is_equal(seen, planned):
+            stamp = survey.receipt(self._originals, seen)
+            planned.entries[str(tree.root)] = planned.entries[str(tree.root)]._replace(stamp=stamp)
         self._manifest.save(planned.entries)
         return seen, planned
+
+    def _is_equal(self, seen: Survey, planned: Plan) -> bool:
+        """Whether a sync would have nothing to do, to say or to clear away."""
+        return (
+            not (planned.changes_files or planned.kept or self._has_seen_edits)
+            and planned.entries.keys() == self._wanted.keys()
+            and len(seen.mounts) == 1
+            and not any(map(self._stages.is_stage, seen.found))
+        )
 
     def _stage(
         self, planned: Plan, rsync: Callable[[], str], progress: Callable[[int], None]
@@ -96,6 +112,7 @@ class Update:
     def _allow_for_edits(self, planned: Plan) -> list[str]:
         """The manifest must name the bytes that have arrived, and not those that were expected."""
         changed = self._originals.have_changed(planned.send)
+        self._has_seen_edits = bool(changed)
         arrived = self._stages.read(changed)
         self._wanted = wanted = dict(self._wanted)
         for path in changed:
