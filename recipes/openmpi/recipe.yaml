@@ -10,10 +10,12 @@ source:
     - if: match(openmpi_version, "5.0.*")
       then:
         - patches/bind-to-named-cpus.patch
+        - patches/fail-on-lost-daemon.patch
         - patches/forward-all-of-stdin.patch
         - patches/keep-to-subnets.patch
         - patches/name-opal-prefix.patch
         - patches/oversubscribe-only-if-needed.patch
+        - patches/refuse-clashing-host-names.patch
         - patches/skip-private-bridges.patch
         - patches/spread-over-hosts.patch
     - if: match(openmpi_version, ">=5.0,<5.0.8")

@@ -191,3 +191,40 @@ def test_a_job_that_fits_may_still_spawn_more_ranks_than_slots(cluster, node1, o
         ours, "--host", "node1:2", "-np", "1", cluster.prefix / "bin/python", "-c", parent
     )
     assert marked(done) == [["3"]]
+
+
+def dotted(*numbers):
+    return [f"w.{number}.site.example" for number in numbers]
+
+
+def test_hosts_whose_names_differ_only_after_a_dot_are_refused_or_kept_apart(cluster, node1, ours):
+    all_three = cluster.write("dotted", "\n".join(dotted(1, 2, 3)))
+    ranks = cluster.write("ranks", f"rank 0={dotted(2)[0]} slot=0\n")
+    whole = ["--prtemca", "prte_keep_fqdn_hostnames", "1"]
+    with cluster.changing_all(lambda host: host.renamed("w.{}.site.example")):
+        for options, numbers in [
+            (["--hostfile", all_three, "-N", "1"], (1, 2, 3)),
+            (["--host", ",".join(dotted(2, 3))], (2, 3)),
+            (["-np", "1", "--map-by", f"rankfile:file={ranks}"], None),
+        ]:
+            refused = node1.run(ours, *options, *WHERE)
+            assert (refused.returncode != 0, "@ " in refused.stdout) == (True, False)
+            assert "take {} and {} for one host".format(*dotted(1, 2)) in refused.stderr
+            assert " ".join(whole) in refused.stderr
+            if numbers:
+                placed = marked(node1.run(ours, *whole, *options, *WHERE))
+                assert [name for (name,) in placed] == dotted(*numbers)
+
+
+def test_a_host_may_be_listed_with_or_without_its_domain(cluster, node1, ours):
+    with cluster.changing_all(lambda host: host.renamed("node{}.site.example")):
+        for listed in ("node1,node2", "node1.site.example,node2.site.example"):
+            placed = marked(node1.run(ours, "--host", listed, *WHERE))
+            assert placed == [["node1.site.example"], ["node2.site.example"]]
+
+
+def test_mpirun_fails_when_it_loses_a_daemon(node1, ours):
+    # The rank's parent is its host's daemon.
+    done = node1.run(ours, "--host", "node2", "sh", "-c", "sleep 1; kill -KILL $PPID")
+    assert "lost communication with a remote daemon" in done.stdout + done.stderr
+    assert done.returncode != 0
