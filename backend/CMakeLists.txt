@@ -25,6 +25,7 @@ set(with_tensors
   csrc/devices/cuda_driver.cpp
   csrc/devices/device.cpp
   csrc/devices/queued_copies.cpp
+  csrc/devices/snapshot.cpp
   csrc/devices/staging.cpp
   csrc/group/agreement.cpp
   csrc/group/callback_thread.cpp
@@ -36,12 +37,14 @@ set(with_tensors
   csrc/group/interrupts.cpp
   csrc/group/lazy_views.cpp
   csrc/group/moving_collectives.cpp
+  csrc/group/pending_calls.cpp
   csrc/group/process_group.cpp
   csrc/group/reducing_collectives.cpp
   csrc/group/stream_queue.cpp
   csrc/group/stream_transfers.cpp
   csrc/group/stream_work.cpp
   csrc/group/transfer_queue.cpp
+  csrc/group/turns.cpp
   csrc/group/work.cpp
   csrc/store/store.cpp
   csrc/module.cpp)

@@ -10,6 +10,7 @@
 #include "group/diagnosis.hpp"
 #include "group/interrupts.hpp"
 #include "group/lazy_views.hpp"
+#include "group/pending_calls.hpp"
 #include "group/process_group.hpp"
 #include "mpi/meeting.hpp"
 #include "store/store.hpp"
@@ -53,12 +54,19 @@ std::vector<std::string> gather_from_world(const std::string& text, Duration tim
 
 c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Duration timeout,
                                             size_t chunk_bytes, bool direct_device_path,
-                                            bool streams_wait, bool log, Compression compression) {
-  const Settings settings{chunk_bytes, direct_device_path, streams_wait, log, compression};
+                                            bool streams_wait, bool log, Compression compression,
+                                            bool cpu_as_nccl, bool accelerator_as_nccl) {
+  const Settings settings{chunk_bytes, direct_device_path, streams_wait,       log,
+                          compression, cpu_as_nccl,        accelerator_as_nccl};
   const auto connection = while_making_a_group([&] {
     return std::make_shared<Connection>(ranks.empty() ? all_ranks() : ranks, settings, timeout);
   });
   return c10::make_intrusive<ProcessGroup>(connection, settings, timeout);
+}
+
+void prepare_for_exit() {
+  pending_calls::check_for_unheard_failures();
+  runtime::prepare_for_exit();
 }
 
 py::dict read_usage() {
@@ -82,26 +90,33 @@ PYBIND11_MODULE(_C, module) {
   interrupts::install();
 
   py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup")
+      .def_property_readonly("options", &ProcessGroup::getBackendOptions)
+      .def("abort", &ProcessGroup::abort)
+      .def("_shutdown", &ProcessGroup::shutdown)
+      .def("_acts_as_nccl", &ProcessGroup::acts_as_nccl)
+      .def("_join", &ProcessGroup::join_handles, WithoutGil())
       .def("_set_default_timeout", &ProcessGroup::setTimeout)
       .def("_get_sequence_number_for_group", &ProcessGroup::getSequenceNumberForGroup);
   module.def("behind_later_calls", CollectiveQueue::behind_later_calls, WithoutGil());
   module.def("catch_up_with_callback", CollectiveQueue::catch_up_with_callback, WithoutGil());
-  py::class_<Turn>(module, "Turn", py::module_local());
-  module.def("take_turn", take_turn);
-  module.def("swap_turn", [](Turn turn) { return std::exchange(turn_of_running_callback, turn); });
+  py::class_<CallbackTurn>(module, "CallbackTurn", py::module_local())
+      .def(py::init<>())
+      .def("__enter__", &CallbackTurn::enter)
+      .def("__exit__", [](CallbackTurn& turn, const py::args&) { turn.leave(); });
+  module.def("finish_calls_on_accelerator", pending_calls::finish_on_accelerator, WithoutGil());
   py::enum_<Compression> compression(module, "Compression", py::module_local());
   for (size_t value = 0; value < std::size(kCompressionNames); ++value)
     compression.value(kCompressionNames[value], static_cast<Compression>(value));
   module.def("make_group", make_group, WithoutGil(), arg("ranks"), arg("timeout"),
              arg("chunk_bytes"), arg("direct_device_path"), arg("streams_wait"), arg("log"),
-             arg("compression"));
+             arg("compression"), arg("cpu_as_nccl"), arg("accelerator_as_nccl"));
 
   module.def("start", runtime::start, WithoutGil());
   module.def("rank", runtime::rank);
   module.def("size", runtime::size);
   module.def("is_one_machine", runtime::is_one_machine);
   module.def("all_gather_text", gather_from_world, WithoutGil());
-  module.def("prepare_for_exit", runtime::prepare_for_exit, WithoutGil());
+  module.def("prepare_for_exit", prepare_for_exit, WithoutGil());
   // With the GIL, so that the other threads of a program that has called os._exit stand still.
   module.def("finish", runtime::finish);
   module.def("exit_when_closed", runtime::exit_when_closed);

@@ -1,4 +1,4 @@
-// What the PYTORCH_MPI_* variables chose. pytorch_mpi/settings.py reads and checks them.
+// What the program and the PYTORCH_MPI_* variables chose. pytorch_mpi/settings.py reads the latter.
 #pragma once
 
 #include <cstddef>
@@ -13,6 +13,9 @@ struct Settings {
   bool streams_wait;
   bool log;
   Compression compression;
+  // Whether the program has named NCCL for such tensors, and so expects its behaviour.
+  bool cpu_as_nccl = false;
+  bool accelerator_as_nccl = false;
 };
 
 }  // namespace pytorch_mpi

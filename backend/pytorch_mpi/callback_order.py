@@ -81,13 +81,10 @@ def _synchronized(future: Any) -> Any:
 
 
 def _in_its_turn(callback: Method, native: ModuleType) -> Method:
-    turn = native.take_turn()
+    turn = native.CallbackTurn()
 
     def run(future: Any) -> Any:
-        outer = native.swap_turn(turn)
-        try:
+        with turn:
             return callback(future)
-        finally:
-            native.swap_turn(outer)
 
     return run

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import flight_recorder, replacement
+from pytorch_mpi import batches, flight_recorder, replacement
 
 _ORDINARY_SPELLING = "cpu:mpi"
 _MODULES_WITH_COPIES = (
@@ -71,6 +71,7 @@ def install() -> None:
         "_create_process_group_wrapper": _wrap(c10d._create_process_group_wrapper, _debug_wrapper),
         "split_group": _wrap(c10d.split_group, _split_group),
         "_set_pg_timeout": _wrap(c10d._set_pg_timeout, _set_timeout),
+        "batch_isend_irecv": batches.wrap(c10d.batch_isend_irecv),
         "is_mpi_available": is_mpi_available,
         "is_nccl_available": replacement.is_nccl_available,
     }

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from pytorch_mpi import (
     callback_order,
     cuda_startup,
+    device_synchronization,
     exiting,
     extension,
     flight_recorder,
@@ -81,6 +82,8 @@ class World:
             streams_wait=self._settings.device_wait == "stream",
             log=self._settings.log,
             compression=getattr(self._native.Compression, settings.compression()),
+            cpu_as_nccl=named.cpu == "nccl",
+            accelerator_as_nccl=named.accelerator == "nccl",
         )
 
 
@@ -165,6 +168,7 @@ def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: tim
     launcher_detection.claim_rank()
     callback_order.install(_native)
     exiting.install(_native)
+    device_synchronization.install(_native)
     flight_recorder.start(_native)
     _world = World(_native, chosen, timeout, address)
     agent_link.report_usage(_native, _world.rank)

@@ -28,6 +28,12 @@ def group_as_between_machines(ranks=None):
         return dist.new_group(ranks)
 
 
+def group_named(backend, **options):
+    """Return a new group of ours, for which the program names that backend."""
+    with mock.patch.dict(os.environ, PYTORCH_MPI_REPLACES="nccl,gloo"):
+        return dist.new_group(backend=backend, **options)
+
+
 def impatient_group(ranks=None):
     """Return a group that times out quickly, however long the ranks take to get here."""
     dist.barrier()

@@ -1,5 +1,6 @@
 """Collectives that a future's callback starts run in the same order on every rank."""
 
+import contextlib
 import random
 import threading
 import time
@@ -239,16 +240,92 @@ def test_ranks_on_which_a_callback_ran_at_different_points_get_an_error(path, la
     future = future.then(lambda _: dist.all_reduce(from_callback, group=group))
 
     def call_both():
-        if dist.get_rank() in late_ranks:
-            dist.all_reduce(from_program, group=group)
-        gate.set_result(None)
+        try:
+            if dist.get_rank() in late_ranks:
+                dist.all_reduce(from_program, group=group)
+        finally:
+            gate.set_result(None)
         future.wait()
         if dist.get_rank() not in late_ranks:
             dist.all_reduce(from_program, group=group)
 
     if late_ranks == [0]:
-        with pytest.raises(RuntimeError, match=r"rank 0 called .* 1 of the group's later calls"):
+        with pytest.raises(
+            RuntimeError, match=r"rank 0 called .* outside any callback\n.* from a f"
+        ):
             call_both()
+        assert (from_callback.item(), from_program.item()) == (1, 10)
     else:
         call_both()
         assert (from_callback.item(), from_program.item()) == (3, 30)
+
+
+def test_the_first_of_two_swapped_calls_fails_when_one_rank_is_late(path):
+    """On that rank the future is done at once, so its callback comes before the program's call."""
+    rank, first, second = dist.get_rank(), dist.new_group(), dist.new_group()
+    from_callback, from_program = torch.ones(1), torch.full([1], 100.0)
+    if rank == 1:
+        dist.barrier()
+    work = dist.barrier(first, async_op=True)
+    if rank == 1:
+        work.wait()
+    future = work.get_future().then(lambda _: dist.all_reduce(from_callback, group=second))
+    work = dist.all_reduce(from_program, group=second, async_op=True)
+    if rank != 1:
+        dist.barrier()
+    for call in (work, future):
+        with pytest.raises(RuntimeError, match="Timing has decided that order here"):
+            call.wait()
+    assert (from_callback.item(), from_program.item()) == (1, 100)
+
+
+def run_with_late_callbacks(kinds, lags):
+    """Make each step's call, from a callback so many steps later. Return the sums as they came."""
+    group, gates, sums = dist.new_group(), [torch.futures.Future() for _ in kinds], []
+
+    def call(step):
+        tensor = torch.tensor([10.0**step])
+        with contextlib.suppress(dist.DistBackendError):
+            dist.all_reduce(tensor, group=group)
+            sums.append((step, tensor.item()))
+
+    def add_callback(step):
+        gates[step].then(lambda _: call(step))
+
+    for step, kind in enumerate(kinds + ["nothing"] * max(lags)):
+        if kind == "call":
+            call(step)
+        elif kind == "callback":
+            add_callback(step)
+        elif kind == "nested callback":
+            outer = torch.futures.Future()
+            outer.then(lambda _, step=step: add_callback(step))
+            outer.set_result(None)
+        for number, lag in enumerate(lags):
+            if number + lag == step:
+                gates[number].set_result(None)
+    dist.destroy_process_group(group)
+    return sums
+
+
+def test_callbacks_in_any_order_give_right_values_or_an_error(path):
+    program, endings = random.Random(0), set()
+    for _ in range(40):
+        kinds = program.choices(["call", "callback", "nested callback"], k=4)
+        usual, other = (program.choices([0, 0, 1, 3], k=4) for _ in range(2))
+        of_rank_2 = program.choice([usual, other])
+        sums = run_with_late_callbacks(kinds, of_rank_2 if dist.get_rank() == 2 else usual)
+        assert all(total == 3 * 10**step for step, total in sums)
+        assert len(sums) == 4 or of_rank_2 != usual
+        endings.add(len(sums) == 4)
+    assert endings == {True, False}
+
+
+def test_one_rank_may_call_from_a_callback_that_it_waits_for(path):
+    group, tensor = dist.new_group(), torch.ones(1)
+    future = dist.barrier(async_op=True).get_future()
+    if dist.get_rank() == 0:
+        future.then(lambda _: dist.all_reduce(tensor, group=group)).wait()
+    else:
+        dist.all_reduce(tensor, group=group)
+    assert tensor.item() == 3

@@ -44,13 +44,18 @@ struct Signature {
   CallKind kind = CallKind::kBarrier;
   uint8_t type = kNoType;
   Operation operation = Operation::kNone;
-  uint8_t overtaken_by = 0;  // The calls that ran while this one's callback waited for its future.
   int32_t root = kNoRoot;
 
   bool operator==(const Signature& other) const {
-    return std::tie(kind, type, operation, overtaken_by, root) ==
-           std::tie(other.kind, other.type, other.operation, other.overtaken_by, other.root);
+    return std::tie(kind, type, operation, root) ==
+           std::tie(other.kind, other.type, other.operation, other.root);
   }
+};
+
+// Who has made a call. Where timing has chosen its place among the calls, ranks must agree on that.
+struct Origin {
+  uint16_t callback = 0;   // Tells futures' callbacks apart. Zero is the program itself.
+  bool overtakes = false;  // Whether a callback that was added earlier had not finished.
 };
 
 using TypeNamer = std::string (*)(uint8_t type);
@@ -83,6 +88,7 @@ struct Call {
   DeviceMemory* device = nullptr;  // Where all spans live; null for the host.
   size_t word_bytes = 1;           // As in Coding.
   Copies* copies = nullptr;        // In place of `device`, if they are queued on it already.
+  Origin origin{};
 
   // The sizes that this rank and a peer must agree on.
   size_t bytes_to(int peer) const { return inputs.empty() ? input.size : inputs[peer].size; }

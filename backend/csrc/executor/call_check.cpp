@@ -26,8 +26,8 @@ void CallCheck::begin(const Call& call) {
 }
 
 Header CallCheck::header_for(int peer, size_t bytes, bool is_frame) const {
-  const Label label{call_->signature, signature_of(number_ - 1), call_->bytes_to(peer),
-                    call_->bytes_from(peer)};
+  const Label label{call_->signature,       signature_of(number_ - 1), call_->bytes_to(peer),
+                    call_->origin.callback, call_->bytes_from(peer),   call_->origin.overtakes};
   return Header::with(number_, bytes, label, is_frame);
 }
 
@@ -49,12 +49,26 @@ void CallCheck::compare(int peer, const Header& header) {
   const Label label = header.label_as<Label>();
   const int32_t age = calls_since(header);
   if (age < 0 || age >= static_cast<int32_t>(recent_.size())) return;
+  if (age == 0) compare_origins(peer, label);
   const Signature& own = signature_of(header.call);
   const bool sizes_fit =
       age > 0 || (label.sends == call_->bytes_from(peer) && label.expects == call_->bytes_to(peer));
   if (label.signature == own && sizes_fit) return;
   report(age == 0 ? own_side(peer) : Side{members_.rank(), describe(own, "")},
          {peer, describe(label, members_.rank())});
+}
+
+void CallCheck::compare_origins(int peer, const Label& label) {
+  const Origin own = call_->origin;
+  if (own.callback == label.callback || !(own.overtakes || label.overtakes)) return;
+  const auto from = [](uint16_t callback) {
+    return callback ? " from a future's callback (number " + std::to_string(callback) + ")"
+                    : " outside any callback";
+  };
+  report({members_.rank(), own_side(peer).call + from(own.callback)},
+         {peer, describe(label, members_.rank()) + from(label.callback)},
+         " Timing has decided that order here. Wait for a callback that calls on this group, as "
+         "with future.then(callback).wait(), before the group's next call.");
 }
 
 void CallCheck::check_notices() {
@@ -105,9 +119,7 @@ std::string CallCheck::describe(const Signature& signature, const std::string& s
   if (signature.root != Signature::kNoRoot) {
     text += ", root " + std::to_string(members_.world_rank(signature.root));
   }
-  if (signature.overtaken_by == 0) return text + ")";
-  return text + ") from a future's callback, which " + std::to_string(signature.overtaken_by) +
-         " of the group's later calls had overtaken";
+  return text + ")";
 }
 
 std::string CallCheck::describe(const Label& label, int peer) const {
@@ -117,13 +129,14 @@ std::string CallCheck::describe(const Label& label, int peer) const {
                                        " and " + std::to_string(label.expects) + " from it, of ");
 }
 
-void CallCheck::report(Side own, Side other) {
+void CallCheck::report(Side own, Side other, const char* remedy) {
   if (own.rank > other.rank) std::swap(own, other);
   std::string error = "the ranks' calls differ:";
   for (const Side& side : {own, other}) {
     error += "\n  " + name_ranks({members_.world_rank(side.rank)}) + " called " + side.call;
   }
   error += "\nEvery rank of a group must make the same calls, in the same order.";
+  error += remedy;
   for (int peer = 0; peer < members_.size(); ++peer) {
     if (peer != members_.rank()) members_.notify(peer, encode(header_for(peer, 0), error));
   }

@@ -34,8 +34,10 @@ class CallCheck {
   struct Label {
     Signature signature;
     Signature previous;  // Of a rank that took this call for one in which it only sends.
-    uint64_t sends;
-    uint64_t expects;
+    uint64_t sends : 48;
+    uint64_t callback : 16;
+    uint64_t expects : 48;
+    uint64_t overtakes : 1;
   };
   struct Side {
     int rank;
@@ -45,10 +47,11 @@ class CallCheck {
   int32_t calls_since(const Header& header) const { return number_ - header.call; }
   const Signature& signature_of(uint32_t number) const { return recent_[number % recent_.size()]; }
   void compare(int peer, const Header& header);
+  void compare_origins(int peer, const Label& label);
   Side own_side(int peer) const;
   std::string describe(const Signature& signature, const std::string& sizes) const;
   std::string describe(const Label& label, int peer) const;
-  [[noreturn]] void report(Side own, Side other);
+  [[noreturn]] void report(Side own, Side other, const char* remedy = "");
 
   Members& members_;
   const TypeNamer name_type_;

@@ -215,7 +215,7 @@ void Mailbox::handle(int peer, const Message& message) {
     return;
   }
   link.offered.erase(id);
-  end(send, label.kind == Kind::kMisfit ? misfit(label_of(Kind::kOffer, *send), label)
+  end(send, label.kind == Kind::kMisfit ? misfit(label_of(Kind::kOffer, *send), label, false)
                                         : "the receiver gave up.");
 }
 
@@ -294,7 +294,8 @@ void Mailbox::serve(Match match) {
   if (announcement.label.kind == Kind::kLastPiece) {
     return end(receive, "the message was lost when an earlier receive gave up on it.");
   }
-  const std::string error = misfit(announcement.label, label_of(Kind::kAccept, *receive));
+  const std::string error =
+      misfit(announcement.label, label_of(Kind::kAccept, *receive), receive->takes_shorter);
   if (!error.empty()) {
     if (is_offer) reply(announcement.peer, Kind::kMisfit, announcement.id, *receive);
     return end(receive, error);
@@ -325,12 +326,12 @@ Mailbox::Label Mailbox::label_of(Kind kind, const Transfer& transfer) {
 }
 
 // Empty if they fit.
-std::string Mailbox::misfit(const Label& send, const Label& receive) const {
+std::string Mailbox::misfit(const Label& send, const Label& receive, bool takes_shorter) const {
   const char* remedy = " Give both the same size and type.";
-  if (send.bytes > receive.bytes) {
-    return "the message has " + std::to_string(send.bytes) +
-           " bytes, more than the receiving tensor's " + std::to_string(receive.bytes) + "." +
-           remedy;
+  if (send.bytes > receive.bytes || (send.bytes < receive.bytes && !takes_shorter)) {
+    return "the message has " + std::to_string(send.bytes) + " bytes, " +
+           (send.bytes > receive.bytes ? "more" : "fewer") + " than the receiving tensor's " +
+           std::to_string(receive.bytes) + "." + remedy;
   }
   if (send.type == receive.type || send.bytes == 0 || send.type == Transfer::kBytes ||
       receive.type == Transfer::kBytes)

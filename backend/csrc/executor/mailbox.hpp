@@ -45,7 +45,8 @@ class Transfer {
   const size_t bytes;
   const uint8_t type;
   const Clock::duration timeout;
-  Coding coding{};  // Of a send's pieces. Set it before post().
+  Coding coding{};            // Of a send's pieces. Set it before post().
+  bool takes_shorter = true;  // Whether a shorter message may fill a receive's front. Likewise.
   std::atomic<size_t> bytes_moved{0};
   std::exception_ptr error;
 
@@ -152,7 +153,7 @@ class Mailbox final : private Landing {
   void reply(int peer, Kind kind, uint32_t id, const Transfer& transfer);
   static Header about_credit(Kind kind, size_t bytes);
   static Label label_of(Kind kind, const Transfer& transfer);
-  std::string misfit(const Label& send, const Label& receive) const;
+  std::string misfit(const Label& send, const Label& receive, bool takes_shorter) const;
   void withdraw(const Pointer& transfer);
   void end(const Pointer& transfer, const std::string& error = "");
   void finish_copies(Transfer& transfer);

@@ -63,6 +63,16 @@ void Checks::paired(const Tensors& outputs, const Tensors& inputs) const {
           outputs.size(), " for ", inputs.size(), ".");
 }
 
+void Checks::no_nan(const Tensors& inputs) const {
+  for (const at::Tensor& input : inputs) {
+    if (!input.is_floating_point()) continue;
+    const at::Tensor values = input.is_sparse() ? input._values() : input;
+    TORCH_CHECK(
+        !values.isnan().any().item<bool>(), name_,
+        ": this rank's input holds a NaN, and TORCH_NCCL_NAN_CHECK is set. Nothing was sent.");
+  }
+}
+
 std::string type_name(const at::Tensor& tensor) {
   return name_type(static_cast<uint8_t>(tensor.scalar_type()));
 }

@@ -27,6 +27,8 @@ class Checks {
   // Checks a list whose entry for this rank goes to or comes from `own`.
   void list(Membership group, const Tensors& for_each_rank, const at::Tensor& own) const;
   void paired(const Tensors& outputs, const Tensors& inputs) const;
+  // For TORCH_NCCL_NAN_CHECK. It waits for the tensors' device.
+  void no_nan(const Tensors& inputs) const;
 
  private:
   const char* name_;

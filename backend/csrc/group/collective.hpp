@@ -28,6 +28,7 @@ struct Collective {
   // Set if `run` is one small call of the engine on the tensor's own memory, and nothing else.
   Call (*as_engine_call)(const Collective&, const Context&) = nullptr;
   flight_recorder::Ticket ticket{};
+  bool sends_inputs = true;  // In a broadcast, only the root does.
 
   const Tensors& tensors_read() const {
     return kind.type == c10d::OpType::ALLREDUCE ? outputs : inputs;

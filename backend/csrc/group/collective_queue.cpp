@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/debug.h>
 
 #include "group/agreement.hpp"
+#include "group/collective_job.hpp"
 #include "group/diagnosis.hpp"
 #include "group/interrupts.hpp"
 #include "group/stream_work.hpp"
@@ -31,44 +32,6 @@ bool is_small(const Collective& call) {
 }
 
 }  // namespace
-
-class CollectiveQueue::Job final : public Work {
- public:
-  Job(std::shared_ptr<CollectiveQueue> queue, Collective&& collective, Duration timeout,
-      Gate::Pass mpi_pass = runtime::require_mpi())
-      : Work(queue->connection_->members.rank(), collective.kind, collective.tensors_read()),
-        mpi_pass(std::move(mpi_pass)),
-        call(std::move(collective)),
-        host_waits(queue->settings_.streams_wait ? host_waiting_gate().enter() : Gate::Pass()),
-        staging(queue->workspaces_.open(call.device, queue->settings_.direct_device_path, timeout)),
-        timeout(timeout),
-        queue(std::move(queue)) {}
-
-  Tensors result() override { return call.outputs; }
-
-  Gate::Pass mpi_pass;  // From the call on, so that a rank does not exit with work undone.
-  Collective call;
-  Gate::Pass host_waits;
-  std::shared_ptr<QueuedCopies> queued_copies;
-  Staging staging;
-  const Duration timeout;
-  Turn turn = take_turn();
-  const std::shared_ptr<CollectiveQueue> queue;
-  bool has_started_early = false;
-  std::exception_ptr early_failure;
-  int chained_callbacks = 0;
-  // The places of callbacks that were added late. Empty once this job's own callbacks have run.
-  std::optional<std::vector<c10::intrusive_ptr<Work>>> places{std::in_place};
-
- private:
-  void await(std::optional<Duration> limit) override {
-    if (!limit) return queue->run_until_settled(*this);
-    proceed_unattended();
-    await_passively(*limit);
-  }
-  void proceed_unattended() override { queue->wake_worker_.notify_one(); }
-  void release_inputs() override { call.inputs.clear(); }
-};
 
 CollectiveQueue::CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings)
     : connection_(std::move(connection)),
@@ -101,13 +64,17 @@ c10::intrusive_ptr<Work> CollectiveQueue::submit(Collective&& call, Duration tim
   const bool may_be_left = intent == compat::Intent::kUnknown && is_small(call);
   auto job =
       c10::make_intrusive<Job>(shared_from_this(), std::move(call), timeout, std::move(mpi_pass));
+  if (intent != compat::Intent::kBlocking) job->take_snapshot();
   job->has_started_early = starts_early;
   job->early_failure = std::move(early_failure);
   if (!lock) lock.lock();
   if (runner_ == std::this_thread::get_id()) {
     catch_up(lock);
-    for (auto queued = jobs_.rbegin(); queued != jobs_.rend(); ++queued)
-      flight_recorder::overtake(job->call.ticket, static_cast<Job&>(**queued).call.ticket);
+    for (auto queued = jobs_.rbegin(); queued != jobs_.rend(); ++queued) {
+      Job& overtaken = static_cast<Job&>(**queued);
+      flight_recorder::overtake(job->call.ticket, overtaken.call.ticket);
+      if (overtaken.turn < job->turn) job->overtakes = true;
+    }
     jobs_.push_front(job);
     run_next(lock);
     interrupts::raise_if_noticed();
@@ -148,7 +115,7 @@ Context CollectiveQueue::deferring_context(const Context::Deferral& defer) {
           executor_,
           nullptr,
           {},
-          0,
+          {},
           connection_->all_saturate_float8,
           nullptr,
           &defer};
@@ -216,7 +183,8 @@ void CollectiveQueue::close() {
 bool CollectiveQueue::try_at_once(const Collective& call, Duration timeout,
                                   std::exception_ptr& failure) {
   try {
-    const Context context = context_for(nullptr, timeout, take_turn());
+    const Turn turn = take_turn();
+    const Context context = context_for(nullptr, timeout, turn, overtakes_a_callback(turn));
     early_call_ = call.as_engine_call(call, context);
     context.start(early_call_);
     for (int polls = context.topology.shares_memory ? kPollsAtOnce : 1; polls > 0; --polls) {
@@ -230,13 +198,14 @@ bool CollectiveQueue::try_at_once(const Collective& call, Duration timeout,
   return false;
 }
 
-Context CollectiveQueue::context_for(DeviceMemory* device, Duration timeout, Turn turn) {
+Context CollectiveQueue::context_for(DeviceMemory* device, Duration timeout, const Turn& turn,
+                                     bool overtakes) {
   return {connection_->members,
           connection_->topology,
           executor_,
           device,
           timeout,
-          recent_turns_.add(std::move(turn)),
+          {callback_numbers_.next(turn), overtakes},
           connection_->all_saturate_float8,
           settings_.log ? &logged_choices_ : nullptr};
 }
@@ -287,10 +256,12 @@ void CollectiveQueue::give_up(Work& work, const std::string& cause) {
   jobs_.erase(unstarted);  // The caller still holds it.
   lock.unlock();
   Job& job = static_cast<Job&>(work);
+  job.snapshot.release();
   job.settle(
       backend_error(job.call.kind.name(), std::make_exception_ptr(CommunicationError(cause))));
   job.mpi_pass.release();
   job.run_callbacks();
+  job.owes_callbacks = false;
   job.host_waits.release();
 }
 
@@ -349,6 +320,7 @@ void CollectiveQueue::finish(Job& job, bool may_run_late_callbacks) {
     job.queued_copies->release(error != nullptr);
   }
   job.staging = Staging(nullptr);
+  job.snapshot.release();
   // If it can, the pass goes before the caller wakes, whose next call may then let a stream wait.
   const bool has_gpu_tensors =
       job.call.device.is_cuda() && job.call.kind.type != c10d::OpType::BARRIER;
@@ -388,7 +360,7 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
       executor_.finish();
       return nullptr;
     }
-    Context context = context_for(job.staging.device().get(), job.timeout, std::move(job.turn));
+    Context context = context_for(job.staging.device().get(), job.timeout, job.turn, job.overtakes);
     if (compare_calls_) {
       if (const auto difference = find_disagreement(context, job.call)) {
         // Every rank stops here, so the group is still in step.

@@ -52,7 +52,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   class Job;
 
   bool try_at_once(const Collective& call, Duration timeout, std::exception_ptr& failure);
-  Context context_for(DeviceMemory* device, Duration timeout, Turn turn);
+  Context context_for(DeviceMemory* device, Duration timeout, const Turn& turn, bool overtakes);
   void start_worker();
   void catch_up(std::unique_lock<std::mutex>& lock);
   void run_until_settled(Work& work);
@@ -73,7 +73,7 @@ class CollectiveQueue : public std::enable_shared_from_this<CollectiveQueue> {
   Executor executor_;
   Call early_call_;
   std::exception_ptr first_failure_;
-  RecentTurns recent_turns_;
+  CallbackNumbers callback_numbers_;
   std::set<std::string> logged_choices_;
   std::atomic<bool> is_executing_{false};
 

@@ -37,7 +37,7 @@ void Context::run(Call call) const {
 void Context::start(Call& call) const {
   call.device = device;
   call.word_bytes = word_bytes(call.signature.type);
-  call.signature.overtaken_by = overtaken_by;
+  call.origin = origin;
   const Choice choice = choose(call, rank(), topology);
   if (logged && size() > 1) {
     const auto [line, is_new] = logged->insert(describe(call.signature.kind, choice, topology));

@@ -18,7 +18,7 @@ struct Context {
   Executor& executor;
   DeviceMemory* device;
   Duration timeout;
-  uint8_t overtaken_by;
+  Origin origin;
   bool may_saturate_float8;
   std::set<std::string>* logged;  // The choices so far, or null to log none.
   const Deferral* defer = nullptr;

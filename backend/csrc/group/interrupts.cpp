@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <optional>
 
 #include "mpi/runtime.hpp"
 
@@ -45,6 +46,17 @@ void raise_if_noticed() {
   const py::gil_scoped_acquire gil;
   PyErr_SetNone(PyExc_KeyboardInterrupt);
   throw py::error_already_set();
+}
+
+void run_without_gil(const std::function<void()>& action) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
+  action();
+}
+
+bool is_handling_exception() {
+  const py::gil_scoped_acquire gil;
+  return !py::module_::import("sys").attr("exc_info")()[py::int_(0)].is_none();
 }
 
 }  // namespace pytorch_mpi::interrupts

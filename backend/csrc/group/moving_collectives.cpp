@@ -16,7 +16,7 @@ void exchange(Context& context, Staging& staging, Signature signature, Spans inp
 }
 
 Signature moving(CallKind kind, const at::Tensor& tensor, int root = Signature::kNoRoot) {
-  return {kind, type_code(tensor), Operation::kNone, /*overtaken_by=*/0, root};
+  return {kind, type_code(tensor), Operation::kNone, root};
 }
 
 // A list with `value` for one rank and nothing for the others.

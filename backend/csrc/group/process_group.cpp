@@ -3,6 +3,8 @@
 #include "devices/cuda_driver.hpp"
 #include "group/checks.hpp"
 #include "group/diagnosis.hpp"
+#include "group/interrupts.hpp"
+#include "group/pending_calls.hpp"
 #include "group/stream_work.hpp"
 
 namespace pytorch_mpi {
@@ -40,7 +42,10 @@ ProcessGroup::ProcessGroup(const std::shared_ptr<Connection>& connection, Settin
       transfers_(std::make_shared<TransferQueue>(connection, settings)),
       stream_queue_(std::make_shared<StreamQueue>(queue_)),
       stream_transfers_(std::make_shared<StreamTransfers>(transfers_)),
-      timeout_(timeout),
+      options_(
+          c10::make_intrusive<Options>(settings.accelerator_as_nccl ? "nccl" : "mpi", timeout)),
+      checks_for_nan_(settings.accelerator_as_nccl &&
+                      c10d::getCvarBool({"TORCH_NCCL_NAN_CHECK"}, false)),
       record_(flight_recorder::add_group(connection->members.address(getRank()),
                                          connection->members.world_ranks())) {
   init();
@@ -56,13 +61,29 @@ ProcessGroup::~ProcessGroup() {
   transfers_->close();
 }
 
+void ProcessGroup::waitForPendingWorks() {
+  if (runtime::is_forked_child()) return;
+  pending_calls::finish_group(*status_);
+  stream_queue_->synchronize();
+}
+
+// A program that is on its way out with an error must not wait for peers that may never come.
+void ProcessGroup::shutdown() {
+  if (interrupts::is_handling_exception()) return;
+  interrupts::run_without_gil([&] { waitForPendingWorks(); });
+}
+
 template <typename CallOptions>
 Handle ProcessGroup::submit(Collective&& call, const CallOptions& options) {
-  check_device(call.kind, call.device);
+  const c10::Device device = call.device;
+  check_device(call.kind, device);
+  if (has_had_batches_) put_behind_batches(call);
+  if (checks_for_nan_ && acts_as_nccl(device) && call.sends_inputs)
+    Checks(call.kind).no_nan(call.tensors_read());
   const bool stream_waits =
       settings_.streams_wait && !is_direct(call.kind) && stream_queue_->takes(call);
   if (settings_.log) log_path(call.kind, call.device, stream_waits);
-  const Duration timeout = options.timeout > Duration::zero() ? options.timeout : timeout_.load();
+  const Duration timeout = options.timeout > Duration::zero() ? options.timeout : options_->timeout;
   std::call_once(record_is_named_, [&] {
     record_->name = getGroupUid();
     record_->description = getGroupDesc();
@@ -70,8 +91,30 @@ Handle ProcessGroup::submit(Collective&& call, const CallOptions& options) {
   call.ticket =
       flight_recorder::begin(record_, call.kind, call.tensors_read(), call.outputs, timeout);
   const compat::Intent intent = compat::intent_of(options);
-  return track(stream_waits ? stream_queue_->submit(std::move(call), timeout, intent)
-                            : queue_->submit(std::move(call), timeout, intent));
+  // With MPI and Gloo, a barrier that is left unfinished is a way to signal.
+  const bool may_stay_open = call.kind.type == OpType::BARRIER && !acts_as_nccl(device);
+  auto work = stream_waits ? stream_queue_->submit(std::move(call), timeout, intent)
+                           : queue_->submit(std::move(call), timeout, intent);
+  const bool is_pending =
+      !work->has_succeeded() && intent != compat::Intent::kBlocking && !may_stay_open;
+  return track(std::move(work), device, is_pending);
+}
+
+// NCCL runs a batch on the stream of the group's collectives, so programs end one with a barrier.
+void ProcessGroup::put_behind_batches(Collective& call) {
+  auto batches = pending_calls::unfinished_batches(*status_);
+  if (batches.empty()) return;
+  // The worker must not call CUDA for a stream that waits, and the check reads the tensors now.
+  if (settings_.streams_wait || checks_for_nan_) {
+    for (const auto& batch : batches) batch->wait(kNoTimeout);
+    return;
+  }
+  call.as_engine_call = nullptr;
+  call.run = [batches = std::move(batches), run = std::move(call.run)](
+                 const Collective& call, Context& context, Staging& staging) {
+    for (const auto& batch : batches) batch->wait(kNoTimeout);
+    run(call, context, staging);
+  };
 }
 
 Handle ProcessGroup::transfer(OperationKind kind, const Tensors& tensors, std::optional<int> peer,
@@ -82,16 +125,24 @@ Handle ProcessGroup::transfer(OperationKind kind, const Tensors& tensors, std::o
   if (peer) check.rank(is_send ? "destination" : "source", *peer, membership());
   check_device(kind, device);
   const at::Tensor& tensor = only(tensors);
+  const bool as_nccl = acts_as_nccl(device);
+  if (checks_for_nan_ && as_nccl && is_send) check.no_nan(tensors);
   flight_recorder::note_transfer(kind);
   const int other = peer.value_or(kAnySource);
+  const Duration timeout = options_->timeout;
+  const bool takes_shorter = !as_nccl;
   c10::intrusive_ptr<Work> work;
   if (settings_.streams_wait && !is_direct(kind))
-    work = stream_transfers_->post(kind, tensor, other, tag, timeout_);
+    work = stream_transfers_->post(kind, tensor, other, tag, timeout, takes_shorter);
   if (settings_.log) log_path(kind, device, /*stream_waits=*/work.defined());
-  return track(work ? std::move(work) : transfers_->post(kind, tensor, other, tag, timeout_));
+  if (!work) work = transfers_->post(kind, tensor, other, tag, timeout, takes_shorter);
+  // With MPI and Gloo, a receive may stay posted across a synchronisation, or for ever.
+  return track(std::move(work), device, /*is_pending=*/as_nccl);
 }
 
-Handle ProcessGroup::track(c10::intrusive_ptr<Work> work) {
+Handle ProcessGroup::track(c10::intrusive_ptr<Work> work, c10::Device device, bool is_pending) {
+  work->group = status_;
+  if (is_pending) pending_calls::add(work, device, /*is_batch=*/false);
   if (!is_coalescing_) return work;
   const std::lock_guard lock(mutex_);
   if (coalescing_) coalescing_->push_back(work);
@@ -138,7 +189,31 @@ Handle ProcessGroup::endCoalescing() {
   is_coalescing_ = false;
   lock.unlock();
   TORCH_CHECK(parts, "endCoalescing was called without startCoalescing.");
-  return join(getRank(), std::move(*parts));
+  return join_parts(std::move(*parts));
+}
+
+Handle ProcessGroup::join_handles(const std::vector<Handle>& handles) {
+  if (handles.size() == 1 && handles[0]->retrieveOpType() == OpType::COALESCED) return handles[0];
+  std::vector<c10::intrusive_ptr<Work>> parts;
+  for (const Handle& handle : handles) {
+    parts.push_back(c10::dynamic_intrusive_pointer_cast<Work>(handle));
+    TORCH_CHECK(parts.back(), "Only handles of the mpi backend can be joined.");
+  }
+  return join_parts(std::move(parts));
+}
+
+Handle ProcessGroup::join_parts(std::vector<c10::intrusive_ptr<Work>> parts) {
+  const auto joined = join(getRank(), parts);
+  joined->group = status_;
+  const Tensors outputs = joined->result();
+  if (outputs.empty() || !acts_as_nccl(outputs[0].device())) return joined;
+  const bool is_batch = std::any_of(parts.begin(), parts.end(), [](const auto& part) {
+    return c10d::isP2POp(part->retrieveOpType());
+  });
+  pending_calls::add(joined, outputs[0].device(), is_batch);
+  for (const auto& part : parts) pending_calls::remove(*part);
+  if (is_batch) has_had_batches_ = true;
+  return joined;
 }
 
 Handle ProcessGroup::barrier(const c10d::BarrierOptions& options) {
@@ -151,7 +226,9 @@ void ProcessGroup::monitoredBarrier(const c10d::BarrierOptions& options, bool) {
 }
 
 Handle ProcessGroup::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return submit(collectives::broadcast(membership(), only(tensors), options.rootRank), options);
+  Collective call = collectives::broadcast(membership(), only(tensors), options.rootRank);
+  call.sends_inputs = getRank() == options.rootRank;
+  return submit(std::move(call), options);
 }
 
 Handle ProcessGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -176,7 +253,11 @@ Handle ProcessGroup::reduce(Tensors& tensors, const c10d::ReduceOptions& options
 
 Handle ProcessGroup::allgather(TensorLists& outputs, Tensors& inputs,
                                const c10d::AllgatherOptions& options) {
-  return submit(collectives::all_gather(membership(), only(outputs), only(inputs)), options);
+  Collective call = collectives::all_gather(membership(), only(outputs), only(inputs));
+  const auto is_alike = [&](const at::Tensor& part) { return part.is_same_size(call.outputs[0]); };
+  call.kind.stacks_outputs =
+      acts_as_nccl(call.device) && std::all_of(call.outputs.begin(), call.outputs.end(), is_alike);
+  return submit(std::move(call), options);
 }
 
 Handle ProcessGroup::allgather_coalesced(TensorLists& outputs, Tensors& inputs,

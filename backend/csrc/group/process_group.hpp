@@ -21,8 +21,14 @@ class ProcessGroup final : public c10d::Backend {
   const std::string getBackendName() const override { return "mpi"; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return record_->collectives; }
-  void setTimeout(Duration timeout) PYTORCH_MPI_OVERRIDE_IF_PRESENT { timeout_ = timeout; }
+  void setTimeout(Duration timeout) PYTORCH_MPI_OVERRIDE_IF_PRESENT { options_->timeout = timeout; }
+  c10::intrusive_ptr<Options> getBackendOptions() PYTORCH_MPI_OVERRIDE_IF_PRESENT {
+    return options_;
+  }
+  void waitForPendingWorks() override;
+  void shutdown() PYTORCH_MPI_OVERRIDE_IF_PRESENT;
   void abort() PYTORCH_MPI_OVERRIDE_IF_PRESENT {
+    status_->has_told_of_failure = true;
     queue_->abort();
     transfers_->abort();
   }
@@ -71,13 +77,23 @@ class ProcessGroup final : public c10d::Backend {
   // Operations start at once here too; only their handles are joined.
   void startCoalescing() override;
   Handle endCoalescing() override;
+  // batch_isend_irecv then returns one handle. Programs for MPI and Gloo expect one for each entry.
+  bool supportsCoalescing() const PYTORCH_MPI_OVERRIDE_IF_PRESENT {
+    return settings_.cpu_as_nccl && settings_.accelerator_as_nccl;
+  }
+  Handle join_handles(const std::vector<Handle>& handles);
+  bool acts_as_nccl(c10::Device device) const {
+    return device.is_cpu() ? settings_.cpu_as_nccl : settings_.accelerator_as_nccl;
+  }
 
  private:
   Membership membership() const { return {getRank(), getSize()}; }
   template <typename CallOptions>
   Handle submit(Collective&& call, const CallOptions& options);
   Handle transfer(OperationKind kind, const Tensors& tensors, std::optional<int> peer, int tag);
-  Handle track(c10::intrusive_ptr<Work> work);
+  Handle track(c10::intrusive_ptr<Work> work, c10::Device device, bool is_pending);
+  Handle join_parts(std::vector<c10::intrusive_ptr<Work>> parts);
+  void put_behind_batches(Collective& call);
   void check_device(OperationKind kind, c10::Device device) const;
   bool is_direct(OperationKind kind) const;
   void log_path(OperationKind kind, c10::Device device, bool stream_waits);
@@ -87,7 +103,10 @@ class ProcessGroup final : public c10d::Backend {
   const std::shared_ptr<TransferQueue> transfers_;
   const std::shared_ptr<StreamQueue> stream_queue_;
   const std::shared_ptr<StreamTransfers> stream_transfers_;
-  std::atomic<Duration> timeout_;
+  const c10::intrusive_ptr<Options> options_;
+  const bool checks_for_nan_;
+  const std::shared_ptr<GroupStatus> status_ = std::make_shared<GroupStatus>();
+  std::atomic<bool> has_had_batches_{false};
   const std::shared_ptr<flight_recorder::Group> record_;
   std::once_flag record_is_named_;
 

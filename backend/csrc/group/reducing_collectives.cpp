@@ -78,7 +78,7 @@ std::pair<Span, Span> stage_in_place(const at::Tensor& tensor, const ReduceOp& o
 Call reduction(const Context& context, CallKind kind, const at::Tensor& tensor, const ReduceOp& op,
                Span input, Span output, int root = Signature::kNoRoot) {
   const Operation operation = translate(op).operation;
-  return {{kind, type_code(tensor, operation), operation, /*overtaken_by=*/0, root},
+  return {{kind, type_code(tensor, operation), operation, root},
           input,
           output,
           {},

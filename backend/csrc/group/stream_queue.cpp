@@ -46,4 +46,10 @@ c10::intrusive_ptr<Work> StreamQueue::submit(Collective&& call, Duration timeout
   return work;
 }
 
+void StreamQueue::synchronize() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [device, counters] : counters_)
+    Event(counters->workspace->main).hold_up(current_stream(device));
+}
+
 }  // namespace pytorch_mpi

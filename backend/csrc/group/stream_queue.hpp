@@ -14,6 +14,8 @@ class StreamQueue {
   // A call that it does not take waits on the host.
   bool takes(const Collective& call) const;
   c10::intrusive_ptr<Work> submit(Collective&& call, Duration timeout, compat::Intent intent);
+  // Makes the current streams wait for all calls so far.
+  void synchronize();
 
  private:
   const std::shared_ptr<CollectiveQueue> queue_;

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "devices/queued_copies.hpp"
+#include "devices/snapshot.hpp"
 #include "group/interrupts.hpp"
 #include "group/stream_work.hpp"
 
@@ -40,7 +41,9 @@ class StreamTransfers::Handle final : public Work {
         owner_(std::move(owner)),
         tensor_(std::move(tensor)),
         peer_(peer),
-        mirror_(std::move(mirror)) {}
+        mirror_(std::move(mirror)) {
+    if (!is_send()) as_at_the_call_ = snapshot_.take(tensor_, /*is_written=*/true);
+  }
 
   // As with NCCL, the transfer happens even if the program drops its handle.
   ~Handle() override {
@@ -84,9 +87,10 @@ class StreamTransfers::Handle final : public Work {
     if (!is_send()) {
       // It succeeds only after the download, and so after the caller's earlier work.
       cuda_driver::queue_wait(stream(), mirror_->flags.has_ended, 1);
-      copy_on(stream(), tensor_, mirror_->on_host);
+      copy_on(stream(), as_at_the_call_, mirror_->on_host);
       cuda_driver::queue_write(stream(), mirror_->flags.awaits_upload, 0);
-      keep_memory_for(stream(), {tensor_});
+      keep_memory_for(stream(), {as_at_the_call_});
+      snapshot_.release();
     }
     queued_ = c10::make_intrusive<StreamWork>(rank_, kind_, result(), stream());
     return *queued_;
@@ -96,6 +100,8 @@ class StreamTransfers::Handle final : public Work {
   const at::Tensor tensor_;
   const int peer_;
   const std::shared_ptr<Mirror> mirror_;
+  at::Tensor as_at_the_call_;
+  Snapshot snapshot_;
   c10::intrusive_ptr<Work> queued_;
 };
 
@@ -106,7 +112,8 @@ StreamTransfers::~StreamTransfers() {
 }
 
 c10::intrusive_ptr<Work> StreamTransfers::post(OperationKind kind, const at::Tensor& tensor,
-                                               int peer, int tag, Duration timeout) {
+                                               int peer, int tag, Duration timeout,
+                                               bool takes_shorter) {
   if (!tensor.is_cuda()) return {};
   const auto pass = runtime::require_mpi();
   std::unique_lock lock(mirrors_mutex_);
@@ -135,7 +142,7 @@ c10::intrusive_ptr<Work> StreamTransfers::post(OperationKind kind, const at::Ten
     }
     flags.has_ended = 1;
   };
-  mirror->transfer = queue_->post(kind, mirror->on_host, peer, tag, timeout,
+  mirror->transfer = queue_->post(kind, mirror->on_host, peer, tag, timeout, takes_shorter,
                                   {[&flags] { return flags.is_downloaded != 0; }, on_end});
   return c10::make_intrusive<Handle>(shared_from_this(), kind, tensor, peer, mirror);
 }

@@ -19,7 +19,7 @@ class StreamTransfers : public std::enable_shared_from_this<StreamTransfers> {
 
   // Null if the host has to wait for this one, which then goes to the TransferQueue itself.
   c10::intrusive_ptr<Work> post(OperationKind kind, const at::Tensor& tensor, int peer, int tag,
-                                Duration timeout);
+                                Duration timeout, bool takes_shorter);
 
  private:
   struct Mirror;

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
+#include "devices/snapshot.hpp"
 #include "executor/usage.hpp"
 #include "group/context.hpp"
 #include "group/diagnosis.hpp"
@@ -42,9 +43,11 @@ class TransferQueue::Handle final : public Work {
 
   const std::shared_ptr<Transfer> transfer;
   std::atomic<bool> has_timed_out{false};
+  at::Tensor as_at_the_call;  // Once the transfer has ended, until this is retired.
 
  private:
   void await(std::optional<Duration> limit) override { queue_->drive(*this, limit); }
+  void release_inputs() override { as_at_the_call.reset(); }
 
   const std::shared_ptr<TransferQueue> queue_;
   const at::Tensor tensor_;
@@ -52,11 +55,12 @@ class TransferQueue::Handle final : public Work {
 
 class TransferQueue::TensorTransfer final : public Transfer {
  public:
-  TensorTransfer(at::Tensor tensor, bool is_send, int peer, int tag, Duration timeout,
+  TensorTransfer(const at::Tensor& tensor, bool is_send, int peer, int tag, Duration timeout,
                  std::shared_ptr<Device> device)
       : Transfer(is_send, peer, tag, tensor.nbytes(), type_code(tensor), bounded(timeout)),
-        tensor_(std::move(tensor)),
-        staging_(std::move(device)) {}
+        staging_(std::move(device)) {
+    tensor_ = snapshot_.take(tensor, !is_send);
+  }
 
   bool is_ready() override {
     awaits_device = !staging_.is_ready() || (hooks.may_begin && !hooks.may_begin());
@@ -69,7 +73,10 @@ class TransferQueue::TensorTransfer final : public Transfer {
 
   // The mailbox may hold this a while longer, and dropping a tensor under its lock could deadlock
   // with the GIL.
-  void drop_tensor() { tensor_.reset(); }
+  at::Tensor give_up_tensor() {
+    snapshot_.release();
+    return std::move(tensor_);
+  }
 
   // Held until the transfer ends, so that a handle that the program drops loses nothing.
   c10::intrusive_ptr<Work> handle;
@@ -79,6 +86,7 @@ class TransferQueue::TensorTransfer final : public Transfer {
 
  private:
   at::Tensor tensor_;
+  Snapshot snapshot_;
   Staging staging_;
 };
 
@@ -89,13 +97,15 @@ TransferQueue::TransferQueue(std::shared_ptr<Connection> connection, Settings se
 }
 
 c10::intrusive_ptr<Work> TransferQueue::post(OperationKind kind, const at::Tensor& tensor, int peer,
-                                             int tag, Duration timeout, TransferHooks hooks) {
+                                             int tag, Duration timeout, bool takes_shorter,
+                                             TransferHooks hooks) {
   const auto pass = runtime::require_mpi();
   const auto transfer = std::make_shared<TensorTransfer>(
       tensor, kind.type == c10d::OpType::SEND, peer, tag, timeout,
       workspaces_.open(tensor.device(), settings_.direct_device_path, timeout));
   if (settings_.streams_wait && transfer->device())
     transfer->host_waits = host_waiting_gate().enter();
+  transfer->takes_shorter = takes_shorter;
   transfer->hooks = std::move(hooks);
   const Topology& topology = connection_->topology;
   if (transfer->is_send && topology.layout.are_apart(connection_->members.rank(), peer))
@@ -146,11 +156,12 @@ void TransferQueue::with_mailbox(Action action) {
   for (const auto& each : ended) {
     auto& transfer = static_cast<TensorTransfer&>(*each);
     auto handle = std::move(transfer.handle);
+    at::Tensor tensor = transfer.give_up_tensor();
     // A device's copy cannot be cancelled, so its memory must never become another tensor's.
-    if (has_failed && transfer.device()) new auto(handle);
+    if (has_failed && transfer.device()) new auto(tensor);
+    static_cast<Handle&>(*handle).as_at_the_call = std::move(tensor);
     if (transfer.host_waits)
       settled.while_tensors_are_freed.push_back(std::move(transfer.host_waits));
-    transfer.drop_tensor();  // The handle has it too.
     const auto error =
         transfer.error ? static_cast<Handle&>(*handle).explain(transfer.error) : nullptr;
     if (transfer.hooks.on_end) transfer.hooks.on_end(error);

@@ -23,7 +23,7 @@ class TransferQueue : public std::enable_shared_from_this<TransferQueue> {
 
   // `timeout` counts from wait(), so a receive may stay posted for as long as the program likes.
   c10::intrusive_ptr<Work> post(OperationKind kind, const at::Tensor& tensor, int peer, int tag,
-                                Duration timeout, TransferHooks hooks = {});
+                                Duration timeout, bool takes_shorter, TransferHooks hooks = {});
   int rank() const { return connection_->members.rank(); }
   void abort() { aborted_ = true; }
   // Lets the progress thread end once nothing is under way.

@@ -1,49 +1,75 @@
-// Notices a call that a future's callback makes after calls that the program made later.
+// Notices when timing has given the calls of futures' callbacks different places on two ranks.
 //
 // A group can hold back its own calls for its own futures' callbacks. It cannot for those of
 // another group's futures, because holding back every group could deadlock. There, timing decides
-// the order, so each call says how many have overtaken it. Ranks whose orders differ then differ in
-// that too.
+// the order. So each call says which callback has made it, and whether it may have overtaken an
+// earlier one. If two ranks put different calls in one place, one of the two has.
 #pragma once
 
 #include <c10/util/SmallVector.h>
 
-#include <algorithm>
-#include <atomic>
 #include <cstdint>
-#include <utility>
-#include <vector>
+#include <deque>
+
+#include "base/call.hpp"
 
 namespace pytorch_mpi {
 
 // When a call would be made if every callback ran as soon as it was added. A callback takes a turn
 // when it is added, and the turns that it takes in its turn begin with that one.
-using Turn = c10::SmallVector<uint64_t, 2>;
+struct Turn {
+  using Order = c10::SmallVector<uint64_t, 2>;
+
+  bool operator<(const Turn& other) const { return order < other.order; }
+
+  Order order;  // It counts the calls of all groups, so other ranks have other numbers.
+  // These count only callbacks.
+  uint64_t outer_callbacks = 0;  // Those that the program itself had added by then.
+  uint64_t inner_path = 0;       // Tells apart those that stem from the last of them.
+  uint64_t inner_callbacks = 0;  // Those that this one has added so far.
+};
 
 inline thread_local Turn turn_of_running_callback;
 
-inline Turn take_turn() {
-  static std::atomic<uint64_t> taken{0};
-  Turn turn = turn_of_running_callback;
-  turn.push_back(++taken);
-  return turn;
+inline bool is_in_callback() {
+  return !turn_of_running_callback.order.empty();
 }
+Turn take_turn();
+// Whether a callback that comes before this turn has yet to finish.
+bool overtakes_a_callback(const Turn& turn);
 
-// The turns of a group's latest calls, as many as a message's label can count.
-class RecentTurns {
+// Make it when the callback is added, and run the callback between enter() and leave().
+class CallbackTurn {
  public:
-  // Returns the number of them that should have come after this one.
-  uint8_t add(Turn turn) {
-    const auto is_later = [&](const Turn& other) { return turn < other; };
-    const bool is_from_callback = turn.size() > 1;
-    const auto later = is_from_callback ? std::count_if(turns_.begin(), turns_.end(), is_later) : 0;
-    turns_[added_++ % turns_.size()] = std::move(turn);
-    return static_cast<uint8_t>(later);
-  }
+  CallbackTurn();
+  CallbackTurn(const CallbackTurn&) = delete;
+  ~CallbackTurn() { finish(); }
+
+  void enter();
+  void leave();
 
  private:
-  std::vector<Turn> turns_ = std::vector<Turn>(UINT8_MAX);
-  size_t added_ = 0;
+  void finish();
+
+  Turn turn_ = take_turn();
+  Turn outer_;
+};
+
+// Numbers a group's callbacks from its own latest calls. So the numbers agree between its members,
+// even if these have added different callbacks in the past.
+class CallbackNumbers {
+ public:
+  // Call for each of the group's calls, in the order in which they run.
+  decltype(Origin::callback) next(const Turn& turn);
+
+ private:
+  struct ProgramsCall {
+    uint64_t order;
+    uint64_t outer_callbacks;
+    uint64_t number;
+  };
+
+  std::deque<ProgramsCall> recent_{{0, take_turn().outer_callbacks, 0}};
 };
 
 }  // namespace pytorch_mpi

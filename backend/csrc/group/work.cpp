@@ -1,9 +1,11 @@
 #include "group/work.hpp"
 
+#include <ATen/ATen.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include "group/interrupts.hpp"
+#include "group/pending_calls.hpp"
 #include "mpi/runtime.hpp"
 
 namespace pytorch_mpi {
@@ -75,6 +77,16 @@ class JoinedWork final : public Work {
   const Tensors outputs_;
 };
 
+at::Tensor stacked(const Tensors& parts) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::vector<int64_t> shape = parts[0].sizes().vec();
+  shape.insert(shape.begin(), parts.size());
+  const at::Tensor whole = parts[0].new_empty(shape);
+  for (size_t i = 0; i < parts.size(); ++i) whole[i].copy_(parts[i], /*non_blocking=*/true);
+  if (!whole.is_cpu()) keep_memory_for(current_stream(whole.device()), parts);
+  return whole;
+}
+
 }  // namespace
 
 std::string message_of(std::exception_ptr error) {
@@ -109,6 +121,12 @@ Work::~Work() {
   if (future_ && !future_->devices().empty()) reset_on(future_->devices()[0], future_);
 }
 
+// c10 calls this in place of the destructor while the list of pending calls has a weak pointer.
+// The destructor follows as soon as that is gone.
+void Work::release_resources() {
+  pending_calls::note_dropped(*this);
+}
+
 bool Work::wait(Duration timeout) {
   const auto before_returning = c10::make_scope_exit(runtime::park_if_interpreter_is_gone);
   if (!settled_) {
@@ -119,13 +137,16 @@ bool Work::wait(Duration timeout) {
   }
   // After wait(), the future has its value too, even if another thread is about to give it.
   for (Backoff backoff; has_future_ && !complete_future()->completed();) backoff.pause();
-  if (!settled_ || has_failed_) return c10d::Work::wait(kNoTimeout);
+  if (settled_ && has_failed_ && group) group->has_told_of_failure = true;
+  if (!has_succeeded()) return c10d::Work::wait(kNoTimeout);
   synchronize();
   return true;
 }
 
-// A sparse result is new memory from our stream, which could reuse it while the caller's reads it.
 void Work::synchronize() {
+  if (!has_succeeded()) return interrupts::run_without_gil([&] { wait(kNoTimeout); });
+  // A sparse result is new memory from our stream, which could reuse it while the caller's reads
+  // it.
   if (kind_.type == c10d::OpType::_ALLREDUCE_SPARSE) {
     const at::Tensor sum = result()[0];
     if (!sum.is_cpu())
@@ -165,7 +186,14 @@ c10::intrusive_ptr<Future> Work::complete_future() {
   c10::OptionalStreamGuard on_stream;
   if (!future_->devices().empty())
     on_stream.reset_stream(pending_on().value_or(idle_stream(future_->devices()[0])));
-  future_->markCompleted(c10::IValue(result()));
+  Tensors value = result();
+  try {
+    if (kind_.stacks_outputs) value = {stacked(value)};
+  } catch (const c10::Error&) {
+    future_->setError(std::current_exception());
+    return future_;
+  }
+  future_->markCompleted(c10::IValue(std::move(value)));
   return future_;
 }
 
@@ -174,6 +202,7 @@ void Work::settle(std::exception_ptr error, Completer completer) {
   finish(std::move(error));
   const std::lock_guard lock(future_mutex_);
   if (future_ && completer == Completer::kThisThread) completer_ = std::this_thread::get_id();
+  owes_callbacks = future_.defined();
   settled_.store(true, std::memory_order_release);
 }
 
@@ -185,6 +214,7 @@ void Work::run_callbacks() {
 }
 
 void Work::retire(c10::intrusive_ptr<Work> work) {
+  work->owes_callbacks = false;
   if (const auto pass = runtime::interpreter_gate().enter()) {
     work->release_inputs();
     work.reset();

@@ -9,6 +9,7 @@
 
 #include "base/waiting.hpp"
 #include "devices/staging.hpp"
+#include "torch_compat.hpp"
 
 namespace pytorch_mpi {
 
@@ -17,6 +18,7 @@ using Future = c10::ivalue::Future;
 struct OperationKind {
   const char* title;  // As the profiler shows it.
   c10d::OpType type;
+  bool stacks_outputs = false;  // Whether its future holds them as one tensor, as NCCL's does.
 
   const char* name() const { return title + sizeof "mpi:" - 1; }
 };
@@ -26,14 +28,23 @@ std::string message_of(std::exception_ptr error);
 std::exception_ptr backend_error(const std::string& what, std::exception_ptr cause,
                                  const std::string& findings = "");
 
+// Shared by a group and its handles, which may outlive it.
+struct GroupStatus {
+  // A program that has had one error from a group need not look at its other handles.
+  std::atomic<bool> has_told_of_failure{false};
+};
+
 class Work : public c10d::Work {
  public:
   Work(int rank, OperationKind kind, const Tensors& inputs);
   ~Work() override;
+  void release_resources() override;
 
   bool isCompleted() override { return settled_; }
   bool wait(Duration timeout) override;
+  // As with NCCL, the current stream may use the result after these two.
   void synchronize() override;
+  void blockCurrentStream() PYTORCH_MPI_OVERRIDE_IF_PRESENT { synchronize(); }
   Tensors result() override = 0;
   c10::intrusive_ptr<Future> getFuture() override;
 
@@ -46,11 +57,19 @@ class Work : public c10d::Work {
   static void retire(c10::intrusive_ptr<Work> work);
   bool has_future() const { return has_future_; }
   bool is_settled() const { return settled_; }
+  bool has_succeeded() const { return settled_ && !has_failed_; }
+  // Whoever has taken the future gets the error from that.
+  bool has_failed_unheard() const {
+    return settled_ && has_failed_ && !has_future_ && !group->has_told_of_failure;
+  }
   // The stream that may still be making the result when this is settled.
   virtual std::optional<c10::Stream> pending_on() const { return std::nullopt; }
 
   // Returns once settled, helping if it can. Throws if `limit` passes first.
   virtual void await(std::optional<Duration> limit) = 0;
+
+  std::shared_ptr<GroupStatus> group;       // Set on the handles that the program gets.
+  std::atomic<bool> owes_callbacks{false};  // From settle() to retire(), if it has a future.
 
  protected:
   // It is settled from the start, and the profiler does not see it.
