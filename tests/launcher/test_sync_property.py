@@ -92,7 +92,7 @@ class World:
                 # The host may also have made an empty folder of that name.
                 is_blocked = any(overlap(name, own) for own in self.own)
                 assert not options and (is_blocked or (site.there / name).is_dir()), name
-            assert not list(site.there.glob(".pytorch-mpi-stage-*"))
+            assert not list(site.there.glob(".pytorch-mpi-*"))
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_host_may_lose_power_at_any_step(tmp_path, monkeypatch, capfd, stride)
         (site.work / "replaced").write_text(f"after {step}")
         site.sync()
         theirs = contents(site.there)
-        assert sorted(path.name for path in site.there.glob("[!.]*")) == ["own", "replaced"]
+        assert sorted(path.name for path in site.there.iterdir()) == ["own", "replaced"]
         assert theirs["replaced"] == f"after {step}"
         assert ("own", f"own {step}") in theirs.items() | site.set_aside()
         if status == 0:

@@ -161,7 +161,7 @@ def _refuse_other_system(visit: _Visit, here: Description) -> None:
 
 def _find_shared(roots: Sequence[str], visits: Sequence[_Visit], on_each: _OnEach) -> None:
     """Of the machines that share a folder, the first serves it. A read-only one is not noticed."""
-    prefix = f"{files.OWN_PREFIX}{secrets.token_hex(8)}-"
+    prefix = f"{files.MARK_PREFIX}{secrets.token_hex(8)}-"
     numbers = {id(visit): number for number, visit in enumerate(visits)}
 
     def look(visit: _Visit) -> None:

@@ -16,6 +16,8 @@ from pytorch_mpi.sync import git
 BYTECODE = "__pycache__"
 # Sync's own files within a folder start with this.
 OWN_PREFIX = ".pytorch-mpi-"
+# Of the empty files by which machines find out that they share a folder.
+MARK_PREFIX = f"{OWN_PREFIX}mark-"
 # Where packages put their files. A conda installation also holds others' `envs`, for example.
 _OF_PACKAGES = ("bin", "conda-meta", "etc", "include", "lib", "lib64", "libexec", "sbin", "share")
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from pytorch_mpi.sync import rsync, survey
-from pytorch_mpi.sync.files import BYTECODE, OWN_PREFIX, parent_of
+from pytorch_mpi.sync.files import BYTECODE, MARK_PREFIX, OWN_PREFIX, parent_of
 from pytorch_mpi.sync.plan import Fate, Plan
 from pytorch_mpi.sync.shell import Shell, each, words
 from pytorch_mpi.sync.survey import Seen
@@ -63,12 +63,14 @@ class Stages:
     def tidy(self, found: Iterable[str], mounts: set[str]) -> list[str]:
         """Clear what earlier syncs have left. Return the places of what they had taken away."""
         self._mounts = mounts
-        left = [path for path in found if parent_of(path) in mounts and self.is_stage(path)]
+        left = [path for path in found if parent_of(path) in mounts and self.is_litter(path)]
         stores = " ".join(f'"$(store_beside {shlex.quote(mount)})"/removed' for mount in mounts)
         # A week must have passed by both clocks, since either may be wrong.
         said = self._shell.run(
             f"""
-            for stage in {words(left)}; do clear_stage "$stage"; done
+            for stage in {words(left)}; do
+              if [ -d "$stage" ]; then clear_stage "$stage"; else rm -f "$stage"; fi
+            done
             for store in "$home_store"/removed {stores}; do
               [ -O "$store" ] || continue
               for old in "$store"/*; do
@@ -80,6 +82,10 @@ class Stages:
             lasting=f"{_FUNCTIONS}now={_date(0)}",
         )
         return said.split("\0")[:-1]
+
+    def is_litter(self, path: str) -> bool:
+        name = path.rpartition("/")[2]
+        return name[:-8] == self._prefix or name.startswith(MARK_PREFIX)
 
     def fill(
         self, paths: Iterable[str], program: Callable[[], str], progress: Callable[[int], None]
@@ -170,9 +176,6 @@ class Stages:
 
     def _stage(self, mount: str) -> str:
         return f"{mount}/{self._name}"
-
-    def is_stage(self, path: str) -> bool:
-        return path.rpartition("/")[2][:-8] == self._prefix
 
     def _mount_of(self, path: str) -> str:
         while (path := parent_of(path)) not in self._mounts:

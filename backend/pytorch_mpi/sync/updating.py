@@ -98,7 +98,7 @@ class Update:
             not (planned.changes_files or planned.kept or self._has_seen_edits)
             and planned.entries.keys() == self._wanted.keys()
             and len(seen.mounts) == 1
-            and not any(map(self._stages.is_stage, seen.found))
+            and not any(map(self._stages.is_litter, seen.found))
         )
 
     def _stage(
