@@ -138,7 +138,11 @@ class _Agents:
         shared |= {"earlier": options.earlier_jobs, "health": options.watches_health}
         sent = {name: value for name, value in chosen.items() if name != protocol.JOB_VARIABLE}
         for node in self._nodes:
-            own = _kept_from_mpirun() if node is layout.launcher else {}
+            own = (
+                variables.kept_from_mpirun(under_slurm=is_in_slurm_job())
+                if node is layout.launcher
+                else {}
+            )
             packed = protocol.pack_variables(own | sent)
             node.connection.send(shared | {"address": addresses.get(node), "variables": packed})
         deadline = time.monotonic() + _ANSWER_SECONDS
@@ -223,15 +227,11 @@ class _Agents:
         return [node for node in nodes if not answers(node)]
 
 
-def _kept_from_mpirun() -> dict[str, str]:
-    """Under Slurm it starts its daemons with srun. ssh passes none on, and may need some."""
-    return variables.kept_from_slurm() if is_in_slurm_job() else {}
-
-
 def _start(
     words: Sequence[str], chosen: Mapping[str, str], options: Options
 ) -> subprocess.Popen[bytes]:
-    inherited = {name: os.environ[name] for name in os.environ.keys() - _kept_from_mpirun().keys()}
+    kept = variables.kept_from_mpirun(under_slurm=is_in_slurm_job())
+    inherited = {name: value for name, value in os.environ.items() if name not in kept}
     with signals.kept_from_children():
         return subprocess.Popen(
             words,

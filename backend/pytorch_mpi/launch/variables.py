@@ -9,7 +9,7 @@ from pytorch_mpi.errors import InputError
 
 # These describe one job or one rank. Each launcher sets its own, and no pattern matches them.
 _OF_A_JOB = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|NODE_RANK|MASTER_(ADDR|PORT)"
     r"|(TORCHELASTIC|SLURMD?|SRUN|PBS|PMIX?|PRTE|OPAL)_.*|OMPI_(?!MCA_).*"
     r"|PYTORCH_MPI_(JOB|PLACEMENT|LINKS|ADDRESS|REPORT|CLAIMED_RANK)"
 )
@@ -23,8 +23,8 @@ _OF_A_HOST = re.compile(
     r"|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_(HOME|PATH)"
     r"|NVIDIA_(DRIVER_CAPABILITIES|REQUIRE_.*)"
 )
-# In these, a key is a cache's or a network's, as in TORCH_COMPILE_CACHE_KEY_TAG and UCX_IB_PKEY.
-_OF_A_LIBRARY = re.compile(r"(PYTORCH|TORCH|NCCL|GLOO|UCX|OMP|MKL|DS|DEEPSPEED|OMPI_MCA)_.*")
+# PyTorch's settings in which a key is a cache's.
+_NO_SECRETS = ("TORCH_COMPILE_CACHE_KEY_TAG", "TORCH_COMPILE_STICKY_PGO_KEY")
 # A whole word, or for those that no other word ends in, the end of one, as in PGPASSWORD.
 _SECRET_WORD = re.compile(
     r"(API|ACCESS|SECRET|PRIVATE)?KEYS?|(SSH)?PASS|PWD|PAT|JWT|AUTH|AUTHORIZATION|COOKIE|WEBHOOK"
@@ -32,7 +32,8 @@ _SECRET_WORD = re.compile(
 )
 # A web address has a token where others have a user's name.
 _SECRET_VALUE = re.compile(
-    r"://[^/\s:@]*:[^/\s]*@|https?://[^/\s]+@|[?&;](password|(\w+_)?token|api_?key)=|PRIVATE KEY--",
+    r"://[^/\s:@]*:[^/\s]*@|https?://[^/\s]+@|PRIVATE KEY--"
+    r"|\bpassword=|[?&;]((\w+_)?token|api_?key|accountkey)=",
     re.IGNORECASE,
 )
 _ROUTES = re.compile(r"UCX_NET_DEVICES|OMPI_MCA_(pml|btl_tcp_if_(in|ex)clude)")
@@ -78,6 +79,12 @@ def kept_from_slurm() -> dict[str, str]:
     }
 
 
+def kept_from_mpirun(*, under_slurm: bool) -> dict[str, str]:
+    """It sends every OMPI_MCA_* variable by itself. ssh passes none on, and may need some."""
+    kept = kept_from_slurm()
+    return {name: kept[name] for name in kept if under_slurm or name.startswith("OMPI_MCA_")}
+
+
 def python_path(chosen: Mapping[str, str]) -> list[str]:
     entries = filter(None, chosen.get("PYTHONPATH", "").split(os.pathsep))
     return list(map(os.path.abspath, entries))
@@ -93,7 +100,7 @@ def _describes_this_place(name: str) -> bool:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    if not value or _OF_A_LIBRARY.fullmatch(name):
+    if not value or name in _NO_SECRETS:
         return False
     words = re.findall("[A-Z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).upper())
     return any(map(_SECRET_WORD.fullmatch, words)) or bool(_SECRET_VALUE.search(value))
