@@ -7,6 +7,7 @@ import shlex
 
 import pytest
 from testbed import finish, succeeded, wait_until
+from watching import Log
 
 RANK_VARIABLES = ["LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR"]
 AWKWARD = ["two words", "it's", '"so"', "$HOME", "`id`", ";", "*", "\\", "", "a\nb", "naïve"]
@@ -92,6 +93,7 @@ def test_exported_variables_reach_every_rank_but_secrets_and_the_hosts_own(clust
     sent = {"LR": "0.1", "MAX_TOKENS": "9", "EMPTY": "", "LONG": "long" * 30_000}
     sent |= {"AWKWARD": " ".join(AWKWARD), "BYTES": os.fsdecode(b"\xff\xe9\n"), "HF_TOKEN": "$x'"}
     kept = {"WANDB_API_KEY": "1", "DB": "sql://me:pw@db", "CUDA_VISIBLE_DEVICES": "", "LD_A": "1"}
+    kept |= {"DS_API_KEY": "1", "OMPI_MCA_site_token": "1"}
     words = ["--hostfile=hosts", "-x", "HF_*", "--env", "MODE=a=b", "--max-restarts=1", "sh", "-c"]
     words += ['[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec python show.py "$@" >runs', "sh"]
     bashrc = "cd /home/trainer; cp .bashrc kept; echo export LR=stale LD_A=its >>.bashrc"
@@ -104,7 +106,7 @@ def test_exported_variables_reach_every_rank_but_secrets_and_the_hosts_own(clust
         assert {name: facts[name] for name in expected} == expected
     assert re.findall(r"(?m)^warning: .*\n(?!  )", done.stderr) == [
         "warning: node1: the other hosts do not get these secrets unless -x names them: "
-        "DB, WANDB_API_KEY\n"
+        "DB, DS_API_KEY, OMPI_MCA_site_token, WANDB_API_KEY\n"
     ]
 
 
@@ -322,6 +324,45 @@ def test_settings_are_stale_as_sync_left_them_and_the_hosts_own_once_edited(clus
     ]
     done = succeeded(in_runs("pytorch-mpi run --sync --hostfile ~/hosts cat rate.yaml"))
     assert sorted(re.findall(r"(?m)^\d$", done.stdout)) == ["2", "2", "3"]
+
+
+def copy_by_hand(cluster, texts):
+    """They keep an old time, as after `rsync -a`."""
+    for host in cluster.hosts:
+        succeeded(host.run("mkdir", "runs"))
+        for name, text in texts.items():
+            succeeded(host.run("sh", "-c", 'echo "$1" >$0; touch -d @1 $0', f"runs/{name}", text))
+
+
+def test_a_restart_waits_for_edited_settings_but_not_for_the_jobs_output(cluster, node1):
+    """Rank 0 also does the user's edit."""
+    script = """read rate <runs/rate.yaml; echo "attempt $TORCHELASTIC_RESTART_COUNT has $rate"
+    [ $RANK$TORCHELASTIC_RESTART_COUNT = 00 ] || exit 0
+    for file in "$1" runs/rate.yaml; do echo 2 >$file; done; exit 1"""
+    copy_by_hand(cluster, {"job.sh": script, "rate.yaml": "1", "loss.json": "1"})
+    words = ["--hostfile=hosts", "--max-restarts=1", "sh", "runs/job.sh", "runs/loss.json"]
+    log = Log(node1, "run", *words)
+    log.await_line("waiting up to 10 minutes .* version of runs/rate.yaml$")
+    assert "loss.json" not in str(log)
+    for host in cluster.hosts[1:]:
+        host.path("runs/rate.yaml").write_text("2\n")
+    assert log.finish() == 0, log
+    assert re.findall(r"(?m)^attempt 1 has (\d)", str(log)) == ["2"] * 3
+
+
+def test_an_edit_on_a_launcher_without_ranks_does_not_hold_up_a_restart(cluster, node1):
+    script = """echo "attempt $TORCHELASTIC_RESTART_COUNT is old"
+    until [ -e runs/go ]; do sleep 0.1; done; [ $TORCHELASTIC_RESTART_COUNT = 1 ]"""
+    copy_by_hand(cluster, {"job.sh": script})
+    hosts = cluster.write("chosen", "node2\nnode3\n")
+    log = Log(node1, "run", "--hostfile", hosts, "--max-restarts=1", "sh", "runs/job.sh")
+    log.await_line("attempt 0")
+    node1.path("runs/job.sh").write_text("echo new")
+    for host in cluster.hosts[1:]:
+        host.path("runs/go").touch()
+    log.await_line("node1: its files have changed, and the job keeps to node2's version")
+    assert log.finish() == 0, log
+    assert str(log).count("attempt 1 is old") == 2
 
 
 def test_a_host_may_lack_settings_but_no_shell_script(cluster, node1):

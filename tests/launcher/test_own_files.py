@@ -18,6 +18,7 @@ from pytorch_mpi.launch import (
     digests,
     file_checks,
     inventory,
+    outputs,
     own_files,
     packages,
     protocol,
@@ -76,7 +77,7 @@ def hosts(tmp_path, monkeypatch):
 
 
 def findings(desk, board, program=TRAIN, say=lambda _: None):
-    files = file_checks.compare(desk, [board], program, [], say)[board]
+    files = file_checks.compare(desk, [board], program, [], say).hosts[board]
     return [f"{f.severity}: {f.cause}" for f in file_checks.report(desk, board, files, False)]
 
 
@@ -160,6 +161,10 @@ def test_the_patterns_find_the_imports_that_pythons_parser_finds(statements):
         ("load('net.yaml')", {"net.yaml": "_target_: zoo.vit.Model"}, "zoo/vit.py"),
         ("@hydra.main(config_path='conf')", {"conf/a/net.yaml": "_target_: vit.Model"}, "vit.py"),
         ("run(['python', 'tools/prepare.py'])", {}, "tools/prepare.py"),
+        ("# a note\rimport model", {}, "model.py"),
+        ("exec(open(os.path.join('config', 'gpt.py')).read())", {}, "config/gpt.py"),
+        ("load(HERE / 'a' / 'b' / 'net.yaml')", {"a/b/net.yaml": "_target_: vit.Model"}, "vit.py"),
+        ("open('a.yaml'); open(join(out, 'a.yaml'), 'w')", {"a.yaml": "net: vit.Model"}, "vit.py"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -195,6 +200,34 @@ def test_what_the_program_does_not_use_may_differ(hosts):
     assert findings(*hosts(ours, theirs)) == []
 
 
+def test_the_name_of_a_data_file_leads_to_no_module(hosts):
+    ours = {"train.py": "log('eval.log'); load('test.csv')", "eval.py": "", "test.py": ""}
+    assert findings(*hosts(ours, {"eval.py": "1", "test.py": "1"})) == []
+
+
+def test_what_hydra_has_written_beside_its_settings_is_not_compared(tmp_path):
+    settings = {"train.py": "@hydra.main(config_path='.')", "a.yaml": "", "db/wandb/b.yaml": ""}
+    written = ["runs/1/.hydra/config.yaml", "wandb/run-1/files/config.yaml", ".venv/lib/c.yaml"]
+    write(tmp_path, settings | dict.fromkeys(written, ""))
+    assert found_in(tmp_path, *TRAIN[:2]) == settings.keys()
+
+
+def test_a_file_is_output_if_it_is_written_before_it_is_read(tmp_path):
+    uses = {
+        "written": "echo 2 >written; cat written",
+        "appended": "echo 2 >>appended",
+        "renamed": "echo 2 >new; mv new renamed",
+        "edited": "cat edited; echo 2 >edited",
+        "edited_by_sed": "sed -i s/1/2/ edited_by_sed",
+        "unused": "true",
+    }
+    write(tmp_path, dict.fromkeys(uses, "1"))
+    found = set()
+    with outputs.noting([str(tmp_path / name) for name in [*uses, "absent"]], found):
+        subprocess.run(["sh", "-ec", ";".join(uses.values())], cwd=tmp_path, check=True)
+    assert {Path(name).name for name in found} == {"written", "appended", "renamed"}
+
+
 def test_only_the_file_that_differs_is_named_and_not_what_it_imports(hosts):
     ours = {"train.py": "import model", "model.py": "", "util.py": ""}
     assert findings(*hosts(ours, {"model.py": "import util"})) == outdated("model.py")
@@ -226,12 +259,25 @@ def test_settings_are_a_fault_unless_the_host_wrote_them(hosts, monkeypatch, sta
     assert findings(desk, board) == verdict("a.yaml")
 
 
-@pytest.mark.parametrize(("state", "expected"), [("synced", extra("a.json")), ("unlisted", [])])
+@pytest.mark.parametrize(
+    ("state", "expected"), [("synced", extra("a.json")), ("unlisted", []), ("unknown", [])]
+)
 def test_settings_that_only_the_host_has_count_if_they_were_sent(
     hosts, monkeypatch, state, expected
 ):
     monkeypatch.setattr(manifest, "states", lambda names: [state] * len(names))
-    assert findings(*hosts({"train.py": "exists('a.json')"}, {"a.json": ""})) == expected
+    desk, board = hosts({"train.py": "exists('a.json')"}, {"a.json": ""})
+    # As if a job had written it under another name, and renamed it after a slow fsync.
+    os.utime(board.disk / "a.json", (1e9, 1e9))
+    assert findings(desk, board) == expected
+
+
+def test_a_set_up_script_from_elsewhere_counts_as_settings(tmp_path):
+    write(tmp_path, {"conda.sh": "", "go.sh": "", "job/rates.sh": ""})
+    line = f"source {tmp_path}/conda.sh; . rates.sh; sh {tmp_path}/go.sh"
+    found = own_files.find(["bash", "-c", line], None, tmp_path / "job", [], lambda: None)
+    kinds = {path.name: own.kind for path, own in found.items()}
+    assert kinds == {"conda.sh": "settings", "go.sh": "code", "rates.sh": "code"}
 
 
 def test_settings_that_a_host_lacks_draw_a_warning(hosts):

@@ -1,6 +1,7 @@
 """Reads a program's files for their digests."""
 
 import hashlib
+import io
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,8 @@ def of(file: Path, on_read: Callable[[], None]) -> str | None:
 def read(file: Path) -> tuple[str, str]:
     """Return its digest and its text."""
     data = file.read_bytes()
-    return hashlib.sha256(data).hexdigest()[:_DIGITS], data.decode("utf-8-sig", "replace")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+    return hashlib.sha256(data).hexdigest()[:_DIGITS], text
 
 
 def is_compiled(file: Path) -> bool:

@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,12 @@ class Differences(NamedTuple):
     missing_settings: list[str]
 
 
+class Comparison(NamedTuple):
+    hosts: dict[Node, Differences]
+    # All that the launcher has.
+    settings: list[str]
+
+
 def copy_command(path: Path, host: Host) -> str:
     """Return an rsync command that puts `path` at the same place on `host`."""
     port = ["-e", f"ssh -p {host.port}"] if host.port else []
@@ -56,7 +62,8 @@ def compare(
     program: Program,
     search_path: Sequence[str],
     say: Callable[[str], None],
-) -> dict[Node, Differences]:
+    outputs: Container[str] = (),
+) -> Comparison:
     said_at = -float("inf")
 
     def on_working(node: Node) -> None:
@@ -68,7 +75,7 @@ def compare(
     request = {"files": [program.command, program.script, str(Path.cwd()), search_path]}
     answers = survey.ask(dict.fromkeys([launcher, *others], request), on_working)
     found = {
-        node: {name: OwnFile(*own) for name, own in answer["files"].items()}
+        node: {name: OwnFile(*own) for name, own in answer["files"].items() if name not in outputs}
         for node, answer in answers.items()
     }
     # A host may well have a file that only another host's version of the program leads to.
@@ -83,16 +90,22 @@ def compare(
         node: _differing(found[launcher], found[node], digests[launcher], digests[node])
         for node in others
     }
+
+    def is_likely_own(name: str, own: OwnFile) -> bool:
+        """A build copies its products into place, and a job may do so with its output."""
+        return own.kind == "compiled" or (name.endswith(".json") and not digests[launcher][name])
+
     settings = {
         node: {
-            "written_here": {name: own.kind for name, own in files.items() if own.kind != "code"}
+            "written_here": {n: is_likely_own(n, f) for n, f in files.items() if f.kind != "code"}
         }
         for node, files in differing.items()
     }
-    return {
+    hosts = {
         node: _sort(differing[node], digests[launcher], digests[node], answer["written_here"])
         for node, answer in survey.ask(settings, on_working).items()
     }
+    return Comparison(hosts, [n for n, own in found[launcher].items() if own.kind == "settings"])
 
 
 def report(launcher: Node, node: Node, files: Differences, is_synced: bool) -> Iterator[Finding]:

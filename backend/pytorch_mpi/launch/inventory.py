@@ -33,15 +33,15 @@ def answer(request: Message, tell_launcher: Callable[[Message], None]) -> Messag
             return {"files": {str(path): own for path, own in found.items()}}
         case {"digests": names}:
             return {"digests": {name: digests.of(Path(name), on_read) for name in names}}
-        case {"written_here": kinds}:
-            states = zip(kinds.items(), manifest.states(list(kinds)), strict=True)
-            own = [name for (name, kind), state in states if _was_written(name, kind, state)]
+        case {"written_here": likely}:
+            states = zip(likely, manifest.states(list(likely)), strict=True)
+            own = [name for name, state in states if _was_written(name, likely[name], state)]
             return {"written_here": own}
     return None
 
 
-def _was_written(name: str, kind: own_files.Kind, state: manifest.State) -> bool:
-    if kind == "compiled":  # A build copies its products into place.
+def _was_written(name: str, is_likely: bool, state: manifest.State) -> bool:
+    if is_likely:
         return state != "synced"
     return state in ("changed", "unlisted") and not _is_copy(Path(name))
 

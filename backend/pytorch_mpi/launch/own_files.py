@@ -19,6 +19,13 @@ from pytorch_mpi.launch import digests, machine, references
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _SHELL = (".sh", ".bash")
 _NAMEABLE = (".py", *_SHELL, *_SETTINGS)
+# "eval.log" is a file's name, and no name within the module eval.
+_DATA = re.compile(
+    r".*\.(pth?|bin|ckpt|safetensors|onnx|pkl|np[yz]|h5|parquet|[ct]sv|jsonl|txt|md|log|out|err"
+    r"|png|jpg|pdf|html|wav|mp4|zip|tar|gz)"
+)
+# Hydra and the loggers write YAML into these, within the current folder.
+_OUTPUT_FOLDERS = ("outputs", "multirun", "wandb", "mlruns", "lightning_logs")
 _MODULE_SUFFIXES = importlib.machinery.all_suffixes()
 # A larger settings file is data. It is compared, but the names in it are not followed.
 _MAX_SETTINGS_BYTES = 1 << 20
@@ -111,10 +118,11 @@ class _Search:
             for name in references.following("-m", words):
                 self.add_root(place)
                 self._add_name(f"{name}.__main__", is_certain)
+        sourced = references.following("source", words) + references.following(".", words)
         for path in _files_among(words, places):
             # Such as conda's or a site's set-up, which each host may have in its own way.
-            is_set_up = bool(file) and path.suffix in _SHELL and self._folder not in path.parents
-            if is_set_up or path.suffix in _SETTINGS:
+            is_elsewhere = path.suffix in _SHELL and self._folder not in path.parents
+            if (is_elsewhere and (file or str(path) in sourced)) or path.suffix in _SETTINGS:
                 self._waiting[is_certain].append((path, True))
             else:
                 self.add_script(path, is_certain)
@@ -152,7 +160,15 @@ class _Search:
             self._add_name(name, is_certain)
         self._follow_strings(references.strings(source), file, source)
         for name in references.settings_folders(source):
-            self._waiting[False] += [(p, True) for p in _join(file.parent, name).rglob("*.yaml")]
+            self._add_settings_folder(_join(file.parent, name))
+
+    def _add_settings_folder(self, top: Path) -> None:
+        """It may be the whole project, with its data, its environment and its jobs' output."""
+        for place, inner, names in os.walk(top):
+            self._on_read()
+            skipped = _OUTPUT_FOLDERS if Path(place) == self._folder else ()
+            inner[:] = [name for name in inner if name[0] != "." and name not in skipped]
+            self._waiting[False] += [(Path(place, n), True) for n in names if n.endswith(".yaml")]
 
     def _follow_imports(self, source: str, file: Path | None, is_certain: bool) -> None:
         for level, name in references.imports(source):
@@ -165,7 +181,7 @@ class _Search:
         # An absolute path is more often the system's than the program's.
         relative = [each for each in strings if not each.startswith("/")]
         for path in _files_among(relative, [self._folder, file.parent]):
-            if not references.writes(source, path.name):
+            if not references.only_writes(source, path.name):
                 self._waiting[False].append((path, path.suffix in _SETTINGS))
         self._add_possible_names(relative)
 
@@ -173,7 +189,7 @@ class _Search:
         for word in words:
             if "." not in word:
                 self._plain_words.add(word)
-            elif not word.endswith(_NAMEABLE):
+            elif not (word.endswith(_NAMEABLE) or _DATA.fullmatch(word)):
                 self._add_name(word, is_certain=False)
 
     def _add_name(self, name: str, is_certain: bool) -> None:

@@ -47,6 +47,9 @@ class Job:
     hosts_left_out: int = 0
     # Whether the user has asked for the same files everywhere.
     is_synced: bool = False
+    # For a restart, the hosts that ran the last attempt, and the files that attempts have written.
+    ran_on: frozenset[str] = frozenset()
+    outputs: frozenset[str] = frozenset()
 
     def given_also(self, more: Mapping[str, str]) -> "Job":
         return replace(self, variables={**self.variables, **more}, given=self.given.union(more))
@@ -58,6 +61,8 @@ class Launch(NamedTuple):
     layout: Layout | None = None
     command_line: Sequence[str] = ()
     variables: Mapping[str, str] = {}
+    # The settings files that were compared.
+    settings: Sequence[str] = ()
 
 
 @contextmanager
@@ -109,8 +114,10 @@ def _lay_out(
     findings = [*chosen.findings, *map(Finding.as_warning, [*absent, *builds])]
     python_path = variables.python_path(job.variables)
     findings += consistency.compare_packages(cluster.launcher, list(busy), python_path)
+    settings: list[str] = []
     if job.program.needs_folder:
-        findings += _compare_files(job, cluster.launcher, list(busy), python_path, say)
+        of_files, settings = _compare_files(job, cluster.launcher, list(busy), python_path, say)
+        findings += of_files
     if has_faults(findings):
         return Launch(findings)
     job = job.given_also(agree_on_nccl([node.machine.is_jetson for node in busy], job.variables))
@@ -122,7 +129,7 @@ def _lay_out(
         exports = [f"{n}={job.variables[n]}" if n in job.given else n for n in names]
         findings += _values_left_out(job, cluster.launcher)
     words = mpirun.command_line(launcher, chosen, job.program.command, exports)
-    return Launch(findings, chosen, words, job.variables)
+    return Launch(findings, chosen, words, job.variables, settings)
 
 
 def explain_secrets(chosen: Layout, sent: Mapping[str, str]) -> str | None:
@@ -147,16 +154,33 @@ def _compare_files(
     nodes: Sequence[survey.Node],
     python_path: Sequence[str],
     say: Say,
-) -> list[Finding]:
+) -> tuple[list[Finding], list[str]]:
+    """Also return the settings files."""
     found = list(file_checks.find_missing(nodes, str(Path.cwd()), job.program.script))
-    others = [node for node in nodes if node is not launcher]
-    if found or not others:
+    if found or all(node is launcher for node in nodes):
         remedy = "It is ignored or outside this folder, so --sync has not sent it. Copy it there."
-        return [replace(each, remedy=remedy) if job.is_synced else each for each in found]
+        return [replace(each, remedy=remedy) if job.is_synced else each for each in found], []
     search_path = packages.find_search_path(python_path)
-    for node, files in file_checks.compare(launcher, others, job.program, search_path, say).items():
-        found += file_checks.report(launcher, node, files, job.is_synced)
-    return found
+
+    def compare_with(model: survey.Node) -> tuple[list[Finding], list[str]]:
+        others = [node for node in nodes if node is not model]
+        made = file_checks.compare(model, others, job.program, search_path, say, job.outputs)
+        reports = (file_checks.report(model, *host, job.is_synced) for host in made.hosts.items())
+        return [finding for report in reports for finding in report], made.settings
+
+    found, settings = compare_with(launcher)
+    # An edit on a launcher that has no rank leaves the job with the version that it has run so far.
+    earlier = [node for node in nodes if node.name in job.ran_on]
+    if has_faults(found) and earlier and launcher not in nodes:
+        among_hosts, _ = compare_with(earlier[0])
+        if len(_hosts_at_fault(among_hosts)) < len(_hosts_at_fault(found)):
+            cause = f"its files have changed, and the job keeps to {earlier[0].name}'s version"
+            found = [Finding(launcher.name, "files", cause, "", "warning"), *among_hosts]
+    return found, settings
+
+
+def _hosts_at_fault(findings: Sequence[Finding]) -> set[str]:
+    return {each.host for each in findings if each.severity == "fault"}
 
 
 def agree_on_nccl(are_jetsons: Sequence[bool], chosen: Mapping[str, str]) -> dict[str, str]:

@@ -21,7 +21,9 @@ _BEFORE_IMPORT = re.compile(r"(?:^|[;:])\s*(?:from\b\s*(\.*)\s*([\w.]*)\s*)?$")
 _NOT_A_NAME = re.compile(r"#.*|\bas\s+\w+")
 # Up to its end, or to where a value is filled in.
 _STRING = re.compile(r"""["']([\w./-]{1,200})(?=["'{%:])""")
-_OPENED_TO_WRITE = r"""["']\)?(\.write_|(, *|\.open\()(mode=)?["'][wax])"""
+# Between the parts of a path, in os.path.join and with pathlib.
+_JOINT = re.compile(r"""["']\)? *[,/] *["']""")
+_OPENED_TO_WRITE = r"""\)?(\.write_|(, *|\.open\()(mode=)?["'][wax])"""
 _WORD = re.compile(r"[\w./-]+")
 # A computed folder, as in $HERE/train.py and "$(dirname "$0")"/train.py, and a file for output.
 _NOT_A_WORD = re.compile(r"""(\$\w+|[)}])["']?/|> *\S+""")
@@ -29,7 +31,7 @@ _NOT_A_WORD = re.compile(r"""(\$\w+|[)}])["']?/|> *\S+""")
 
 def imports(source: str) -> Iterator[tuple[int, str]]:
     """Yield each name with its number of leading dots. Its last part may be within a module."""
-    source = source.replace("\\\n", " ").replace("\\\r\n", " ")
+    source = source.replace("\\\n", " ")
     for found in _IMPORTED.finditer(source):
         line = source[max(0, found.start() - 300) : found.start()].rpartition("\n")[2]
         if "#" not in line and (before := _BEFORE_IMPORT.search(line)):
@@ -45,11 +47,14 @@ def import_calls(source: str) -> list[str]:
 
 def strings(source: str) -> set[str]:
     """Return those that could name a module or a file."""
-    return set(_STRING.findall(source))
+    joining = "\n".join(line for line in source.split("\n") if "join(" in line or " / " in line)
+    return {*_STRING.findall(source), *_STRING.findall(_JOINT.sub("/", joining))}
 
 
-def writes(source: str, file: str) -> bool:
-    return bool(re.search(re.escape(file) + _OPENED_TO_WRITE, source))
+def only_writes(source: str, file: str) -> bool:
+    """Many programs read their settings, and save a copy of the same name with their results."""
+    uses = re.findall(f"""["'/]{re.escape(file)}["']({_OPENED_TO_WRITE})?""", source)
+    return bool(uses) and all(writing for writing, *_ in uses)
 
 
 def added_folders(source: str) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """Launches a job, and again after each failure, on the hosts that answer then."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.launch import preparation, signals, standard_input, supervision
+from pytorch_mpi.launch import outputs, preparation, signals, standard_input, supervision
 from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.preparation import Job, Say
 
@@ -30,12 +30,20 @@ def run(jobs: Iterator[Job], max_restarts: int, options: supervision.Options, sa
     """Each try takes the next of `jobs`, since more hosts may be ready by then."""
     result = Result(1)
     replay = standard_input.Replay(0 if max_restarts else None)
+    written: set[str] = set()
     for restarts in range(max_restarts + 1):
         counts = {"TORCHELASTIC_RESTART_COUNT": restarts, "TORCHELASTIC_MAX_RESTARTS": max_restarts}
         deadline = time.monotonic() + 60 * _WAIT_MINUTES * bool(restarts)
         given = {name: str(n) for name, n in counts.items()}
+        ran_on = (
+            frozenset(node.name for node in result.layout.ranks) if result.layout else frozenset()
+        )
+        tries = (
+            replace(job.given_also(given), ran_on=ran_on, outputs=frozenset(written))
+            for job in jobs
+        )
         with replay.for_attempt() as stdin:
-            ended = _attempt(jobs, given, replace(options, stdin=stdin), say, deadline)
+            ended = _attempt(tries, written, replace(options, stdin=stdin), say, deadline)
         if ended is None:
             break
         layout, outcome = ended
@@ -63,13 +71,13 @@ def say_findings(findings: Iterable[Finding], say: Say) -> None:
 
 def _attempt(
     jobs: Iterator[Job],
-    given: Mapping[str, str],
+    written: set[str],
     options: supervision.Options,
     say: Say,
     deadline: float,
 ) -> tuple[Layout, supervision.Outcome] | None:
-    """Until the deadline, it tries again if the job cannot start."""
-    for tries, job in enumerate(each.given_also(given) for each in jobs):
+    """Until the deadline, it tries again if the job cannot start. It adds to `written`."""
+    for tries, job in enumerate(jobs):
         is_last_try, problem = time.monotonic() >= deadline, ""
         with ExitStack() as stack:
             try:
@@ -79,6 +87,8 @@ def _attempt(
                     news = (each for each in launch.findings if is_first or each.check != "secrets")
                     say_findings(news, say)
                 if launch.layout:
+                    if launch.layout.launcher in launch.layout.ranks:
+                        stack.enter_context(outputs.noting(launch.settings, written))
                     outcome = supervision.run(
                         launch.command_line, launch.variables, launch.layout, options, say
                     )
