@@ -75,6 +75,9 @@ def install() -> None:
         "is_mpi_available": is_mpi_available,
         "is_nccl_available": replacement.is_nccl_available,
     }
+    if hasattr(c10d, "_shutdown_backend"):  # PyTorch 2.6 shuts down and aborts only NCCL.
+        replacements["_shutdown_backend"] = _wrap(c10d._shutdown_backend, _shut_down)
+        replacements["_abort_process_group"] = _wrap(c10d._abort_process_group, _abort)
     replacement.fill_in_for_nccl()
     flight_recorder.install()
     dist.ProcessGroup._get_sequence_number_for_group = _asking_ours_first(
@@ -238,6 +241,22 @@ def _set_timeout(original: Original, call: Arguments) -> Any:
     for backend in filter(_is_ours, backends):
         backend._set_default_timeout(call["timeout"])
     return None if backends and all(map(_is_ours, backends)) else original(**call)
+
+
+def _shut_down(original: Original, call: Arguments) -> Any:
+    for backend in filter(_is_ours, _backends_of(call["pg"])):
+        backend._shutdown()
+    return original(**call)
+
+
+def _abort(original: Original, call: Arguments) -> Any:
+    group, groups = call["group"] or dist.group.WORLD, dist.distributed_c10d._world.pg_map
+    if group not in groups or not any(map(_is_ours, _backends_of(group))):
+        return original(**call)
+    for each in groups if group is dist.group.WORLD else [group]:
+        for backend in filter(_is_ours, _backends_of(each)):
+            backend.abort()
+    return dist.destroy_process_group(group)
 
 
 def _asking_ours_first(original: Original) -> Original:

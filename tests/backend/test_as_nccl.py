@@ -152,8 +152,6 @@ def test_the_future_of_an_all_gather_is_one_stacked_tensor_only_under_nccl(name)
 @pytest.mark.filterwarnings("ignore:.*Work::synchronize")
 @pytest.mark.parametrize("by", ["synchronize", "_wait_for_pending_works", "destroy_process_group"])
 def test_a_call_can_be_finished_without_wait(by):
-    if by == "destroy_process_group" and torch.__version__ < "2.7":
-        pytest.skip("PyTorch 2.6 shuts down only NCCL")
     group, tensor = group_named("nccl"), torch.ones(LARGE)
     if dist.get_rank() == 0:
         work = dist.all_reduce(tensor, group=group, async_op=True)

@@ -216,16 +216,17 @@ def test_monitored_barrier_names_every_missing_rank():
 
 
 def test_abort_ends_a_wait():
-    if torch.__version__ < "2.7":
-        pytest.skip("PyTorch 2.6 can abort only NCCL")
     group = dist.new_group()
     if dist.get_rank() == 0:
         works = [dist.barrier(group, async_op=True), dist.irecv(torch.ones(1), 1, group)]
-        group.abort()
+        dist.distributed_c10d._abort_process_group(group)
+        assert group not in dist.distributed_c10d._world.pg_map
         for work in works:
             with pytest.raises(RuntimeError, match="was aborted"):
                 work.wait()
     dist.barrier()
+    if dist.get_rank() != 0:
+        dist.destroy_process_group(group)
 
 
 @pytest.mark.parametrize("call", ["collective", "asynchronous", "receive"])
