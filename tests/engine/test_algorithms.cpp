@@ -38,7 +38,7 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
   }
 }
 
-TEST_CASE("every algorithm is right on 64 and 256 ranks") {
+TEST_CASE("every algorithm is right on 64 and 256 ranks" * doctest::test_suite("slow")) {
   for (const int size : {64, 256}) {
     Job job(size, Path::kNetwork, size);
     for (const Subject& subject : subjects_for(size)) {

@@ -86,10 +86,8 @@ std::vector<Case> with_odd_one_out(const Case& usual, const Case& odd) {
   return calls;
 }
 
-}  // namespace
-
-TEST_CASE("a rank may stop at each step, on 2 to 17 ranks") {
-  for (int size = 2; size <= 17; ++size) {
+void stop_at_each_step(int fewest_ranks, int most_ranks) {
+  for (int size = fewest_ranks; size <= most_ranks; ++size) {
     std::minstd_rand random(size);
     for (const Path path : paths_for(size)) {
       for (const Subject& subject : subjects_for(size)) {
@@ -106,8 +104,18 @@ TEST_CASE("a rank may stop at each step, on 2 to 17 ranks") {
   }
 }
 
+}  // namespace
+
+TEST_CASE("a rank may stop at each step, on 2 to 6 ranks") {
+  stop_at_each_step(2, 6);
+}
+
+TEST_CASE("a rank may stop at each step, on 7 to 17 ranks" * doctest::test_suite("slow")) {
+  stop_at_each_step(7, 17);
+}
+
 // Each of their hundreds of steps would take too long.
-TEST_CASE("a rank may stop at a seeded step, on 64 and 256 ranks") {
+TEST_CASE("a rank may stop at a seeded step, on 64 and 256 ranks" * doctest::test_suite("slow")) {
   for (const int size : {64, 256}) {
     std::minstd_rand random(size);
     std::set<algorithms::Algorithm*> tried;
