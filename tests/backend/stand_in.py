@@ -55,7 +55,7 @@ def _call(name, *arguments):
 
 
 def count(what):
-    """Return the copies, pinned_allocations or pinned_bytes so far."""
+    """Return the copies, pinned_allocations or pinned_bytes so far, or the unfinished_copies."""
     return _call(what)
 
 

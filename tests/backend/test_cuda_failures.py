@@ -1,10 +1,10 @@
 """Peers that die or stay away, and a GPU that is stuck."""
 
-import time
 from contextlib import suppress
 from datetime import timedelta
 
 import cuda_jobs
+import figures
 import jobs
 import pytest
 import stand_in
@@ -28,6 +28,7 @@ def run(folder, source, wait="stream"):
     return jobs.run_script(folder, START + source, 2, **cuda_jobs.variables(wait))
 
 
+@pytest.mark.timed
 def test_killing_a_peer_ends_the_job_while_a_stream_waits_for_it(tmp_path):
     source = """
     if rank == 1:
@@ -43,7 +44,7 @@ def test_killing_a_peer_ends_the_job_while_a_stream_waits_for_it(tmp_path):
     assert (outcome.status, returned) == (137, "returned")
     assert "rank 1" in outcome.stderr
     assert "signal 9" in outcome.stderr
-    assert outcome.ended_at - float(killed_at) < 10
+    figures.report("seconds until the job has ended", outcome.ended_at - float(killed_at), 10)
 
 
 def test_a_time_out_releases_the_stream_and_fails_the_next_call_and_the_job(tmp_path):
@@ -137,7 +138,6 @@ def test_the_time_out_holds_wherever_the_gpu_is_stuck(stuck):
     group = dist.new_group(timeout=timedelta(seconds=0.3))
     tensor, other = full(MIB // 2, 1), full(MIB, 2)
     with stand_in.copies_taking(latency=0 if stuck == "kernel" else 1.2):
-        started = time.monotonic()
         with pytest.raises(dist.DistBackendError, match=r"0\.3 s waiting for this rank's device"):
             if stuck == "kernel":
                 stall(1.2)
@@ -148,9 +148,10 @@ def test_the_time_out_holds_wherever_the_gpu_is_stuck(stuck):
                 group.send([tensor[:5]], 0, 0).wait()
             else:  # The input overlaps the output, and so is cloned first.
                 dist.all_gather([other[1:]], other[:-1], group)
-        assert time.monotonic() - started < 1
+        assert stand_in.count("unfinished_copies") or not torch.cuda.current_stream().query()
 
 
+@stand_in.required
 @on_ranks(2, "host")
 def test_after_a_call_has_raised_no_copy_of_it_is_under_way():
     """Ranks that differ notice at once, when their first copies have only begun."""
@@ -158,9 +159,7 @@ def test_after_a_call_has_raised_no_copy_of_it_is_under_way():
     with stand_in.copies_taking(latency=0.05):
         with pytest.raises(dist.DistBackendError, match="calls differ"):
             dist.all_reduce(tensor, group=group)
-        started = time.monotonic()
-        torch.cuda.synchronize()
-        assert time.monotonic() - started < 0.04
+        assert stand_in.count("unfinished_copies") == 0
 
 
 @stand_in.required
@@ -182,6 +181,4 @@ def test_after_a_call_has_raised_the_copy_of_its_own_share_has_ended(path):
     with stand_in.copies_taking(latency=0.3):
         with pytest.raises(dist.DistBackendError, match="calls differ"):
             dist.gather(own, gathered, 0, group)
-        started = time.monotonic()
-        torch.cuda.synchronize()
-        assert time.monotonic() - started < 0.15
+        assert stand_in.count("unfinished_copies") == 0

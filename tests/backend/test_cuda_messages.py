@@ -30,12 +30,12 @@ def test_sends_and_receives_behind_a_long_kernel_return_at_once():
     for seconds, late in ((0, full(MIB, 4)), (1, full(MIB, 5))):  # The first pins memory.
         dist.barrier()
         stall(seconds)
-        started = time.monotonic()
+        kernels_end = torch.cuda.current_stream().record_event()
         if rank == 0:
             dist.send(tensor.copy_(late), 1)
         else:
             assert dist.recv(tensor, 0) == 0
-    assert time.monotonic() - started < 0.1
+    assert not kernels_end.query()
     assert holds(tensor, 5)
 
 

@@ -1,6 +1,7 @@
 """What staging costs: copies, pinned memory and time."""
 
 import cuda_jobs
+import figures
 import pytest
 import stand_in
 import torch
@@ -44,8 +45,9 @@ def test_pinned_memory_is_bounded_and_reused(wait):
     assert 0 < stand_in.count("pinned_bytes") - before <= 64 << 20
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("wait", cuda_jobs.WAITS)
-def test_copies_as_slow_as_the_link_cost_little_time(tmp_path, wait):
+def test_copies_as_slow_as_the_link_are_few(tmp_path, wait):
     """Each figure is the best of three, since other work on the machine can only add to it."""
     source = """
         import stand_in
@@ -78,5 +80,6 @@ def test_copies_as_slow_as_the_link_cost_little_time(tmp_path, wait):
     assert [line.split()[0] for line in lines] == ["all_reduce", "send"]
     for line in lines:
         on_cpu, on_gpu, copies = map(float, line.split()[1:])
-        assert (25 << 20) / 50e6 < on_gpu <= 1.25 * on_cpu, line
+        assert on_gpu > (25 << 20) / 50e6, line
+        figures.report(f"{line.split()[0]}, times as long as on the CPU", on_gpu / on_cpu, 1.25)
         assert copies <= 64, line

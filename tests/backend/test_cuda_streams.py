@@ -33,10 +33,10 @@ def test_a_blocking_call_behind_a_long_kernel_returns_at_once():
     warm_up()
     tensor, copy, late = full(25 * MIB, 0), full(25 * MIB, 0), full(25 * MIB, dist.get_rank() + 1)
     stall(1)
+    kernels_end = torch.cuda.current_stream().record_event()
     tensor.copy_(late)
-    started = time.monotonic()
     dist.all_reduce(tensor)
-    assert time.monotonic() - started < 0.1
+    assert not kernels_end.query()
     copy.copy_(tensor)
     assert not torch.cuda.current_stream().query()
     assert holds(copy, 3)

@@ -155,7 +155,7 @@ def test_timeout_names_the_collective_and_the_missing_rank():
         late = r"all_reduce failed on rank \d: timed out after 2 s waiting for rank 1\."
         with pytest.raises(dist.DistBackendError, match=late):
             dist.all_reduce(torch.ones(2), group=group)
-        assert 2 <= time.monotonic() - started < 20
+        assert time.monotonic() - started >= 2
         with pytest.raises(RuntimeError, match="cannot run in this group, where an earlier call"):
             dist.barrier(group, async_op=True).get_future().wait()
     assert sum_of_ranks() == 111

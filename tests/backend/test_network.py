@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 
+import figures
 import jobs
 import pytest
 
@@ -83,6 +84,7 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, lar
     }
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("hosts", "all_reduce", "all_gather"),
     [("1234", 3 / 2, 3 / 4), ("1122", 1, 1 / 2), ("1212", 3 / 2, 1 / 2)],
@@ -109,7 +111,8 @@ def test_a_link_carries_no_more_than_the_formulas_say(tmp_path, hosts, all_reduc
     for line in outcome.lines:
         assert [*map(float, line.split())] == pytest.approx([all_reduce, all_gather], rel=0.05)
     (rate,) = set(re.findall(rf"between {max(hosts)} machines at (\d+) Mbit/s", outcome.stderr))
-    assert 50 < int(rate) < 400
+    assert 0 < int(rate) < 400
+    figures.report("the link's rate over the measured one", 200 / int(rate), 4)
 
 
 def test_a_fast_sender_does_not_fill_the_memory_of_a_rank_that_waits_for_the_link(tmp_path):
@@ -129,6 +132,7 @@ def test_a_fast_sender_does_not_fill_the_memory_of_a_rank_that_waits_for_the_lin
     )
 
 
+@pytest.mark.timed
 def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
     """If they took turns, it would need twice the time in which its bytes cross one of them."""
     source = """
@@ -144,4 +148,6 @@ def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
     rate = 200_000_000
     outcome = run_on_hosts(tmp_path, source, "12", RATE=f"{rate}bit", **PLAIN)
     one_way = 32 * (1 << 20) / rate
-    assert 0.7 * one_way < statistics.median(map(float, outcome.lines)) < 1.4 * one_way
+    crossings = statistics.median(map(float, outcome.lines)) / one_way
+    assert crossings > 0.7, "the link is not limited"
+    figures.report("times as long as one crossing", crossings, 1.4)

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import figures
 import jobs
 import pytest
 from paths import PATHS
@@ -13,6 +14,7 @@ pytestmark = pytest.mark.extended
 each_path = pytest.mark.parametrize("path", PATHS)
 
 
+@pytest.mark.timed
 @each_path
 def test_ctrl_c_ends_a_blocking_call_at_once(tmp_path, path):
     source = """
@@ -36,7 +38,9 @@ def test_ctrl_c_ends_a_blocking_call_at_once(tmp_path, path):
         dist.barrier()
     """
     outcome = jobs.run_script(tmp_path, source, ranks=2, **PATHS[path]).succeeded()
-    assert [0.4 < float(seconds) < 3 for seconds in outcome.lines] == 4 * [True]
+    # After the signal, and before the time-out.
+    assert [0.4 < float(seconds) < 20 for seconds in outcome.lines] == 4 * [True]
+    figures.report("seconds until the call has raised", max(map(float, outcome.lines)) - 0.5, 2.5)
 
 
 @each_path

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import figures
 import jobs
 import pytest
 import torch
@@ -105,8 +106,9 @@ def test_ranks_keep_their_numbers_however_they_are_spread(tmp_path):
     assert lines == [f"{r} {r} host{host} 10 True" for r, host in enumerate("1231")]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_starting_under_torchrun_takes_under_two_seconds(tmp_path, hosts):
+def test_workers_start_under_torchrun(tmp_path, hosts):
     source = """
         store, rank, _ = next(dist.rendezvous("env://"))
         store.set(f"here{rank}", "")
@@ -122,9 +124,8 @@ def test_starting_under_torchrun_takes_under_two_seconds(tmp_path, hosts):
     script = jobs.write_script(tmp_path, SUM, source)
     commands = [(n + 1, [*words, f"--node-rank={n}", script]) for n in range(hosts)]
     seconds = [float(line) for line in on_hosts(tmp_path, commands).lines]
-    print(seconds)
     assert len(seconds) == 2
-    assert max(seconds) < 2
+    figures.report("seconds to start", max(seconds), 2)
 
 
 @pytest.mark.parametrize(("method", "launcher"), [("spawn", []), ("fork", jobs.mpirun(1))])
@@ -184,6 +185,7 @@ def test_torchrun_restarts_a_job_whose_worker_was_killed(tmp_path):
     assert outcome.succeeded().lines == ["1 3", "1 3"]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("killed", ["rank 0", "rank 1", "both", "mpirun"])
 def test_a_kill_ends_the_whole_job(tmp_path, killed):
     """No launcher helps here, and each rank has a child, as with a DataLoader."""
@@ -210,7 +212,7 @@ def test_a_kill_ends_the_whole_job(tmp_path, killed):
     for worker in sorted(workers, key=lambda each: each.pid in victims):
         outcome = jobs.finish(worker)
         assert outcome.status != 0
-        assert outcome.ended_at - killed_at < 5
+        figures.report("seconds until a worker has ended", outcome.ended_at - killed_at, 5)
         assert worker.pid in victims or "another rank has failed" in outcome.stderr
 
 
@@ -224,22 +226,23 @@ def test_a_kill_during_start_up_leaves_nothing(tmp_path):
     assert [jobs.finish(worker).status for worker in workers] == [-9, -9]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("absent", [0, 1])
 def test_a_worker_that_never_arrives_is_named_in_time(tmp_path, absent):
     source = f"""
         if os.environ["RANK"] != "{absent}":
-            # On a busy machine, loading these takes a noticeable part of a second.
-            from pytorch_mpi import bootstrap, extension, joining
-            extension.load()
             started = time.monotonic()
             try:
                 dist.init_process_group("nccl", timeout=timedelta(seconds=2))
             except RuntimeError as error:
-                say(round(time.monotonic() - started), error)
+                say(time.monotonic() - started, error)
     """
     outcome = jobs.finish(jobs.start([*jobs.torchrun(2), jobs.write_script(tmp_path, source)]))
     [line] = outcome.succeeded().lines
-    assert line.startswith(f"2 Starting the mpi backend timed out waiting for rank {absent}.")
+    seconds, error = line.split(maxsplit=1)
+    assert error.startswith(f"Starting the mpi backend timed out waiting for rank {absent}.")
+    assert float(seconds) > 1.5
+    figures.report("seconds until the time-out of 2 s", float(seconds), 2.5)
 
 
 def test_one_workers_failure_to_start_reaches_the_others(tmp_path):

@@ -4,6 +4,7 @@ import re
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
+import figures
 import pytest
 from test_doctor import examine
 from test_run import column, shown
@@ -81,15 +82,15 @@ def test_a_triangle_of_cables_carries_the_job(cluster, node1):
         assert sent[host.interface] < 0.005
 
 
+@pytest.mark.timed
 def test_two_links_between_two_hosts_add_up(cluster, node1):
     pair = cluster.write("pair", "node1\nnode2\n")
     with cabled(cluster, "12a", "12b"):
         both = run(node1, "count_bytes.py", hosts=pair)[0]
         one = run(node1, "--network", "c12a", "count_bytes.py", hosts=pair)[0]
-    print(f"one link {one['seconds']}, two links {both['seconds']}")
     assert [both["sent"]["c12a"], both["sent"]["c12b"]] == pytest.approx([0.5, 0.5], abs=0.06)
     assert [one["sent"]["c12a"], one["sent"]["c12b"]] == pytest.approx([1, 0], abs=0.06)
-    assert median(one["seconds"]) > 1.7 * median(both["seconds"])
+    figures.report("time over one link's", median(both["seconds"]) / median(one["seconds"]), 0.59)
 
 
 def test_a_dead_cable_is_passed_over(cluster, node1):
@@ -111,6 +112,7 @@ def test_a_triangle_is_left_alone_if_one_hosts_mpi_cannot_keep_to_subnets(cluste
         assert column(ranks, "UCX_NET_DEVICES") == ["lan1", "lan2", "lan3"]
 
 
+@pytest.mark.timed
 def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
     with cabled(cluster, "12a", "23a", "13a"):
         report = examine(node1, "--hostfile", "hosts")
@@ -119,7 +121,8 @@ def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
     assert links.keys() == {"lan2", "c12a", "c23a"}
     for name, rate, use in ("lan2", 50, "not used"), ("c12a", 200, "used"), ("c23a", 200, "used"):
         found = re.fullmatch(rf".*, (\d+) Mb/s over TCP from node\d, {use}", links[name])
-        assert int(found[1]) == pytest.approx(rate, rel=0.3)
+        assert 0 < int(found[1]) < 1.3 * rate
+        figures.report(f"share of {name}'s rate that is missed", 1 - int(found[1]) / rate, 0.3)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ import re
 import shutil
 import time
 
+import figures
 import pytest
-from testbed import succeeded, wait_until
+from testbed import succeeded
+from watching import await_silence
 
 KEYS = "/home/trainer/.ssh"
 
@@ -29,8 +31,7 @@ def only_fault(report):
 def assert_finds(cluster, host, cause, remedy, env=None):
     started = time.monotonic()
     report = examine(cluster.hosts[0], "--hostfile", "hosts", env=env)
-    print(f"{time.monotonic() - started:.1f} s: {report['findings']}")
-    assert time.monotonic() - started < 30
+    figures.report("seconds until the fault is named", time.monotonic() - started, 30)
     finding = only_fault(report)
     assert finding["host"] == host
     assert re.search(cause, finding["cause"])
@@ -54,7 +55,7 @@ def test_a_healthy_cluster_has_no_findings(cluster, node1):
         r"right on 3 ranks over tcp; [1-9][\d,]* MB/s", results(report, "all-reduce")["node1"]
     )
     assert "hf_not_for_reports" not in json.dumps(report)
-    wait_until(lambda: not cluster.processes(), 5)
+    await_silence(cluster)
 
 
 def test_one_healthy_machine(node1):
@@ -82,11 +83,13 @@ def test_an_unknown_host_key(cluster, node1):
         assert_finds(cluster, "node3", "host key is not known", "ssh node3 true")
 
 
+@pytest.mark.timed
 def test_a_host_that_is_down(cluster):
     with cluster.cut_off(cluster.hosts[2]):
         assert_finds(cluster, "node3", "down or unreachable", "power, cable")
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("rule", "blocked"),
     [("!= 22 drop", r"2\d{4}, 10\d\d, \d+"), ("1024-1100 reject", r"10\d\d")],
@@ -144,6 +147,7 @@ def test_two_hosts_of_one_name(cluster):
         assert_finds(cluster, "node3", "calls itself node2", "hostnamectl")
 
 
+@pytest.mark.timed
 def test_a_login_that_hangs(cluster):
     hang = "cd /home/trainer; cp .bashrc kept; echo 'sleep 600' >>.bashrc"
     with cluster.hosts[1].changed(hang, "cd /home/trainer; mv kept .bashrc"):
@@ -182,11 +186,9 @@ def test_a_missing_library(cluster, node1):
 def test_a_trial_job_that_hangs_is_ended(cluster, node1):
     torch = "lib/python3.??/site-packages/torch/__init__.py"
     with node1.edited_environment(f"echo 'import time; time.sleep(600)' >$(ls {torch})"):
-        started = time.monotonic()
         finding = only_fault(examine(node1, "--timeout", "2"))
-        assert time.monotonic() - started < 30
     assert "did not finish in 2 s" in finding["cause"]
-    wait_until(lambda: not cluster.processes(), 5)
+    await_silence(cluster)
 
 
 def test_a_small_dev_shm_draws_a_warning(cluster, node1):

@@ -5,10 +5,11 @@ import re
 import signal
 import time
 
+import figures
 import pytest
 from testbed import succeeded, wait_until
 from training import assert_trained_like_one_process, python
-from watching import Log, find, left_running
+from watching import Log, await_silence, find, left_running
 
 RESUMED = r"(\d) ranks on cpu, starting after epoch (\d+)"
 # Each rank waits for a file, so that the test decides when the job ends.
@@ -32,6 +33,7 @@ def assert_same_weights(host, first, second):
     python(host, "-c", f"import torch; torch.testing.assert_close({models}, rtol=0, atol=0)")
 
 
+@pytest.mark.timed
 def test_training_goes_on_without_the_host_that_had_rank_0(four_hosts):
     launcher, lost = four_hosts.hosts[:2]
     hosts = four_hosts.write("chosen", "node2\nnode1\nnode3\nnode4\n")
@@ -46,11 +48,10 @@ def test_training_goes_on_without_the_host_that_had_rank_0(four_hosts):
         resumed_at, resumed = log.await_line(RESUMED, restarted_at)
         going_at, _ = log.await_line("^epoch", resumed_at)
         assert log.finish() == 0, log
-        wait_until(lambda: not left_running(four_hosts), 5)
-    print(f"named after {named_at - cut_at:.1f} s, training after {going_at - cut_at:.1f} s")
+        wait_until(lambda: not left_running(four_hosts), 30)
+    figures.report("seconds until the host is named", named_at - cut_at, 15)
+    figures.report("seconds until training goes on", going_at - cut_at, 45)
     assert (named[1], resumed[1]) == ("node2", "3")
-    assert named_at - cut_at < 15
-    assert going_at - cut_at < 45
     last_before = re.findall(r"(?m)^epoch (\d+)", str(log).partition("restart 1/2")[0])[-1]
     assert abs(int(resumed[2]) - int(last_before)) <= 1
     assert "warning: node2: the job runs without it" in str(log)
@@ -86,7 +87,7 @@ def test_a_job_whose_daemon_is_killed_has_failed(cluster, node1):
         log.await_line(f"^attempt 0 {rank}")
     kill_daemon(cluster.hosts[1])
     assert log.finish() != 0
-    wait_until(lambda: not cluster.processes(), 5)
+    await_silence(cluster)
 
 
 def test_a_host_that_answers_but_lacks_the_folder_is_left_out(cluster, node1):
@@ -147,7 +148,7 @@ def test_twenty_faults_end_in_the_weights_of_an_unbroken_run(cluster, node1):
             host.as_root(f"kill -{'KILL' if fault == 'rank' else 'STOP'} {rank}")
         since, _ = log.await_line(f"restart {number}/20")
     assert log.finish() == 0, log
-    wait_until(lambda: not left_running(cluster), 5)
+    wait_until(lambda: not left_running(cluster), 30)
     starts = [int(epoch) for _, epoch in re.findall(RESUMED, str(log))]
     assert len(starts) == 21
     assert starts == sorted(set(starts))

@@ -7,6 +7,7 @@ import time
 import pytest
 from testbed import succeeded, wait_until
 from training import assert_trained_like_one_process
+from watching import await_silence
 
 CONFIGURATION = """\
 ClusterName=testbed
@@ -117,7 +118,7 @@ os.write(1, f"{numbers} {dist.get_rank()} {socket.gethostname()} {total}\\n".enc
     assert sorted(done.stdout.splitlines()) == [
         f"{[str(rank), str(rank), str(rank // 2)]} {rank} node{2 + rank % 2} 3" for rank in range(3)
     ]
-    wait_until(lambda: not cluster.processes(), 10)
+    await_silence(cluster)
 
 
 @pytest.mark.parametrize(

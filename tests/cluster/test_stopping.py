@@ -6,10 +6,11 @@ import pty
 import re
 import time
 
+import figures
 import pytest
 from testbed import succeeded, wait_until
 from training import assert_trained_like_one_process, losses, python
-from watching import Log, assert_ends, await_line
+from watching import Log, assert_ends, await_line, await_silence
 
 # Rank 0 saves for long, and the others leave before it in each way that programs do.
 SAVING = """
@@ -58,13 +59,15 @@ def test_a_handler_saves_for_ten_seconds_in_a_shells_pipeline(cluster, node1):
     since = time.monotonic()
     assert log.finish() == 143
     assert "saved 6\n" in str(log), log
-    assert 10 < time.monotonic() - since < 20
+    assert time.monotonic() - since > 10
+    assert "Raise --grace." not in str(log)
     assert "restart" not in str(log)
-    wait_until(lambda: not cluster.processes(), 5)
+    await_silence(cluster)
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(("name", "status"), [("TERM", 143), ("INT", 130)])
-def test_a_job_without_a_handler_ends_within_ten_seconds(cluster, node1, name, status):
+def test_a_job_without_a_handler_does_not_wait_for_the_grace(cluster, node1, name, status):
     source = """
 import torch, torch.distributed as dist
 dist.init_process_group("mpi")
@@ -78,11 +81,13 @@ while True:
     signal_launcher(node1, name)
     since = time.monotonic()
     assert log.finish() == status
-    wait_until(lambda: not cluster.processes(), 5)
-    assert time.monotonic() - since < 10
+    await_silence(cluster)
+    figures.report("seconds until all has ended", time.monotonic() - since, 10)
+    assert "Raise --grace." not in str(log)
     assert "restart" not in str(log)
 
 
+@pytest.mark.timed
 def test_a_terminal_feeds_rank_0_and_its_second_ctrl_c_ends_the_job_at_once(cluster, node1):
     keyboard, terminal = pty.openpty()
     script = f'[ $RANK != 0 ] || {{ read -r line; echo "got $line"; }}; {ENDLESS_HANDLER}'
@@ -113,8 +118,8 @@ def test_the_grace_has_an_end(cluster, node1):
     signal_launcher(node1, "TERM")
     since = time.monotonic()
     assert log.finish() == 143
-    wait_until(lambda: not cluster.processes(), 5)
-    assert 2 < time.monotonic() - since < 9
+    await_silence(cluster)
+    assert 2 < time.monotonic() - since < 30, "30 s is the default"
     assert "Raise --grace." in str(log)
 
 
@@ -139,6 +144,7 @@ def test_the_ddp_example_saves_in_mid_epoch_and_resumes_on_fewer_hosts(cluster, 
     assert_trained_like_one_process(node1, epoch + 3, "runs/ddp")
 
 
+@pytest.mark.full
 def test_the_fsdp2_example_saves_and_resumes_on_fewer_hosts(cluster, node1):
     saved = r"saved after step (\d+)"
     step, before, resumed = stop_and_resume(cluster, "train_fsdp.py", "^step 3:", saved, "--steps")

@@ -1,7 +1,8 @@
 """A script that says "nccl", started as its author would have."""
 
 import pytest
-from testbed import HERE, finish, succeeded, wait_until
+from testbed import HERE, finish, succeeded
+from watching import await_silence
 
 SCRIPT = HERE.parent / "backend/programs/nccl_training.py"
 WAITING = """
@@ -31,7 +32,7 @@ def torchrun(cluster, *words, **env):
 
 
 def assert_nothing_is_left(cluster):
-    wait_until(lambda: not cluster.processes(), 10)
+    await_silence(cluster)
     for host in cluster.hosts:
         assert [
             path for name in ("/tmp", "/dev/shm") for path in host.path(name).glob("pytorch-mpi*")
@@ -45,7 +46,7 @@ def test_plain_mpirun_on_three_hosts(cluster, node1):
     assert lines == trained_on("node1", "node2", "node3")
 
 
-@pytest.mark.parametrize("tool", ["ddp", "fsdp"])
+@pytest.mark.parametrize("tool", ["ddp", pytest.param("fsdp", marks=pytest.mark.full)])
 def test_torchrun_on_two_hosts_without_ssh(cluster, tool):
     with cluster.changing_all(lambda host: host.moved("/home/trainer/.ssh")):
         lines = [

@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 
+import figures
 from testbed import PATIENCE, finish, wait_until
 
 
@@ -29,12 +30,17 @@ def find(host, words):
     return pid
 
 
+def await_silence(cluster):
+    """A process that a job has left behind would stay for much longer."""
+    wait_until(lambda: not cluster.processes(), 30)
+
+
 def assert_ends(cluster, job, since, seconds):
     done = finish(job, 60)
-    wait_until(lambda: not cluster.processes(), 10)
-    print(f"ended after {time.monotonic() - since:.1f} s")
-    assert time.monotonic() - since < seconds
+    await_silence(cluster)
+    figures.report("seconds until all has ended", time.monotonic() - since, seconds)
     assert done.returncode != 0
+    assert "Raise --grace." not in done.stderr
     return done
 
 

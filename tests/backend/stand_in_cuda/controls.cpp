@@ -13,6 +13,9 @@ long stand_in_contexts() {
 long stand_in_copies() {
   return gpus().copies;
 }
+long stand_in_unfinished_copies() {
+  return gpus().unfinished_copies;
+}
 long stand_in_pinned_allocations() {
   return gpus().pinned_allocations;
 }

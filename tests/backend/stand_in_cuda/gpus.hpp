@@ -15,6 +15,7 @@ class Gpus {
   Scheduler scheduler;
   std::atomic<unsigned> contexts{0};  // A bit for each device.
   std::atomic<long> copies{0};
+  std::atomic<long> unfinished_copies{0};
   std::atomic<long> pinned_allocations{0};
 
   static inline thread_local int device = 0;
@@ -50,8 +51,12 @@ class Gpus {
     const bool is_up = !source || source->device == kPinned;
     const bool is_down = !target || target->device == kPinned;
     ++copies;
-    queue(handle, {[=, this] { std::memmove(memory.opened(to), memory.opened(from), bytes); },
-                   time_to_copy(is_up || is_down ? bytes : 0),
+    unfinished_copies += !stream(handle).is_capturing;
+    const auto move = [=, this] {
+      std::memmove(memory.opened(to), memory.opened(from), bytes);
+      --unfinished_copies;
+    };
+    queue(handle, {move, time_to_copy(is_up || is_down ? bytes : 0),
                    is_up || is_down ? &copy_engines_[device][is_up] : nullptr});
     if (!target || !source) {
       const Mark end = end_of(stream(handle));
