@@ -98,6 +98,13 @@ def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slu
     assert "unless -x names them: WANDB_API_KEY\n" in done.stderr
 
 
+def test_sync_goes_through_srun(slurm, cluster, node1):
+    succeeded(node1.run("sh", "-c", "mkdir -p runs/w; head -c 3000000 /dev/urandom >runs/w/a"))
+    with node1.moved("/home/trainer/.ssh"):
+        succeeded(slurm("sh", "-c", "cd runs/w; salloc --quiet --nodes=3 pytorch-mpi sync"))
+    assert len({host.path("runs/w/a").read_bytes() for host in cluster.hosts}) == 1
+
+
 def test_starting_the_launcher_in_every_task_is_refused(slurm):
     done = slurm("srun", "--nodes=1", "--ntasks=2", "pytorch-mpi", "run", "show.py")
     assert done.returncode == 2
