@@ -11,7 +11,7 @@ constexpr size_t kMebibyte = 1 << 20;
 Call call_on_nothing(CallKind kind, int size, size_t bytes) {
   const Span first{reinterpret_cast<std::byte*>(size_t{1} << 40), bytes};
   const Span second{first.data + bytes, bytes};
-  Call call{{kind, 0, Operation::kNone, 0, 1}};
+  Call call{{kind, 0, Operation::kNone, 1}};
   if (kind == CallKind::kAllReduce || kind == CallKind::kBroadcast) {
     call.input = call.output = first;
   } else if (kind == CallKind::kReduceScatter) {
