@@ -139,6 +139,49 @@ def test_secrets_stay_back_in_a_folder_that_its_repository_ignores(tmp_path, rul
     assert sorted(files.of_folder(folder).files) == [":(top)x/y", "train.py"]
 
 
+@pytest.mark.parametrize("rules", ["src/*\n!src/*.py", "*\n!src/\n!*.py"])
+def test_secrets_stay_back_when_the_rules_list_what_is_wanted(tmp_path, rules):
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    write(tmp_path, {".gitignore": rules, "src/.env": "", "src/train.py": ""})
+    assert files.of_folder(tmp_path / "src").files == ["train.py"]
+
+
+@pytest.mark.parametrize("then", ["true", "git add . && rm -rf lib/.git"])
+def test_a_clone_within_the_folder_is_sent_without_its_secrets(tmp_path, then):
+    write(tmp_path, {".gitignore": ".env", "lib/.env": "", "lib/old.py": "", "lib/new.py": ""})
+    commit = "git -c user.name=a -c user.email=a@example.org commit --quiet -m first"
+    clone = f"(cd lib && git init --quiet && git add old.py && {commit})"
+    subprocess.run(f"git init --quiet && {clone} && {then}", shell=True, cwd=tmp_path, check=True)
+    assert sorted(files.of_folder(tmp_path).files) == [".gitignore", "lib/new.py", "lib/old.py"]
+
+
+def test_a_link_among_a_hosts_packages_is_replaced_and_not_followed(site):
+    write(site.use_environment(), {"lib/mylib/a.py": "the launcher's"})
+    write(source := site.top / "node2/home/mylib", own := {"a.py": "own", "notes.txt": "own"})
+    (site.top / "node2/env/lib").mkdir(parents=True)
+    (site.top / "node2/env/lib/mylib").symlink_to(source)
+    site.sync("--environment")
+    assert contents(source) == own
+    assert contents(site.top / "node2/env") == {"lib/mylib/a.py": "the launcher's"}
+
+
+def test_what_is_set_aside_need_not_fit_on_the_home_disk(site):
+    write(site.work, {"big": "x" * (2 << 20)})
+    site.there.mkdir()
+    # A file has the place of the store beside the folder.
+    write(site.top / "node2", {".pytorch-mpi-set-aside-0": ""})
+    # The lists stay on the usual disk.
+    small_home = (
+        "mkdir -p ../lists; mount -t tmpfs -o size=1m tmpfs $HOME; cd; ln -s ../lists .cache"
+    )
+    site.sync(ON_LOGIN=small_home)
+    (site.work / "big").unlink()
+    site.sync(ON_LOGIN=small_home)
+    [(name, text)] = contents(site.there).items()
+    assert name.startswith(".pytorch-mpi-set-aside-0/removed/")
+    assert len(text) == 2 << 20
+
+
 def test_a_tracked_folder_may_become_a_link(site):
     write(site.work, {"data/a": "1"})
     subprocess.run("git init --quiet && git add .", shell=True, check=True)

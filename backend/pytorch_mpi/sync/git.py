@@ -5,7 +5,7 @@ import re
 import secrets
 import subprocess
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,26 +15,49 @@ from pytorch_mpi.findings import sanitize
 _UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
 
 
-def list_files(folder: Path) -> Iterator[str]:
-    """Yield relative names. Those that git tracks may be gone from the disk."""
-    # Status 1 says that this folder is in a repository, which does not ignore all of it.
-    if _git(folder, "check-ignore", "--quiet", "--no-index", ".").returncode == 1:
+def list_files(folder: Path) -> list[str]:
+    """Return relative names. Those that git tracks may be gone from the disk."""
+    is_top = os.path.lexists(folder / ".git")
+    names = []
+    # It is asked from above, since `src/*` would match "." in src. Status 1 says that the folder
+    # is in a repository, which does not ignore it.
+    if is_top or _check_ignore(folder.parent, [f"./{folder.name}"]).returncode == 1:
         names = _names(folder, _git(folder, *_UNTRACKED, "--cached"))
-    else:
-        with tempfile.TemporaryDirectory() as empty:
-            _git(folder, "init", "--quiet", "--bare", empty)
-            listing = _git(folder, f"--git-dir={empty}", "--work-tree=.", *_UNTRACKED)
-        names = _names(folder, listing)
-        left_out = ignored(folder, names)
-        names = [name for name in names if name not in left_out]
-        if not (tracked := _git(folder, "ls-files", "-z")).returncode:
-            names += _names(folder, tracked)
-    for name in dict.fromkeys(name.rstrip("/") for name in names):
-        # A submodule, or a repository within this one.
-        if os.path.lexists(f"{folder}/{name}/.git") and not (folder / name).is_symlink():
-            yield from (f"{name}/{inner}" for inner in list_files(folder / name))
+    return _with_inner_files(folder, names or _list_by_rules(folder) + _list_tracked(folder))
+
+
+def _list_by_rules(folder: Path) -> list[str]:
+    """For a folder that git does not enter."""
+    with tempfile.TemporaryDirectory() as empty:
+        _git(folder, "init", "--quiet", "--bare", empty)
+        names = _names(folder, _git(folder, f"--git-dir={empty}", "--work-tree=.", *_UNTRACKED))
+    left_out = ignored(folder, names)
+    return [name for name in names if name not in left_out]
+
+
+def _list_tracked(folder: Path) -> list[str]:
+    tracked = _git(folder, "ls-files", "-z")
+    return [] if tracked.returncode else _names(folder, tracked)
+
+
+def _with_inner_files(folder: Path, names: list[str]) -> list[str]:
+    """git lists a submodule as one name, and another repository as one that ends in a slash."""
+    found = []
+    for name in names:
+        place = folder / name
+        if not place.is_dir() or place.is_symlink():
+            found.append(name)
+            continue
+        if os.path.lexists(place / ".git"):
+            inner = list_files(place)
         else:
-            yield name
+            inner = _with_inner_files(place, _list_by_rules(place))
+        prefix, left_out = f"{name.rstrip('/')}/", set()
+        if name.endswith("/"):
+            untracked = set(inner).difference(_list_tracked(place))
+            left_out = ignored(folder, [prefix + each for each in untracked])
+        found += [prefix + each for each in inner if prefix + each not in left_out]
+    return list(dict.fromkeys(found))
 
 
 def ignored(folder: Path, names: Collection[str]) -> set[str]:

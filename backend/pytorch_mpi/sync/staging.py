@@ -24,14 +24,15 @@ _WEEK_SECONDS = 7 * 24 * 3600
 _MOST_FILES_FLUSHED = 100
 _FUNCTIONS = r"""
 home_store=$HOME/.local/state/pytorch-mpi
-store_beside() { printf %s "$(realpath "$1/..")/.pytorch-mpi-set-aside-$(id -u)"; }
-# set_aside STAGE FATE KIND. What lies on another disk than the home folder might not fit there.
+store_in() { printf %s "$(realpath "$1")/.pytorch-mpi-set-aside-$(id -u)"; }
+# set_aside STAGE FATE KIND. Files stay on their disk, since they might not fit on another.
 set_aside() {
   [ -d "$1/$2" ] || return 0
-  store=$(store_beside "$1/..")
+  store=$(store_in "$1/../..")
   disk=$(stat -c %d "$1")
-  if [ "$disk" = "$(stat -Lc %d "$HOME")" ] || [ "$disk" != "$(stat -c %d "$1/../..")" ] ||
-    ! { mkdir -p "$store" 2>/dev/null && [ -O "$store" ]; }; then store=$home_store; fi
+  if [ "$disk" = "$(stat -Lc %d "$HOME")" ]; then store=$home_store
+  elif [ "$disk" != "$(stat -c %d "$1/../..")" ] ||
+    ! { mkdir -p "$store" 2>/dev/null && [ -O "$store" ]; }; then store=$(store_in "$1/.."); fi
   mkdir -p "$store/$3" && chmod 700 "$store" && place=$(mktemp -d "$store/$3/$now-XXXXXX") &&
     mv -T "$1/$2" "$place" && printf '%s\0' "$place"
 }
@@ -64,7 +65,8 @@ class Stages:
         """Clear what earlier syncs have left. Return the places of what they had taken away."""
         self._mounts = mounts
         left = [path for path in found if parent_of(path) in mounts and self.is_litter(path)]
-        stores = " ".join(f'"$(store_beside {shlex.quote(mount)})"/removed' for mount in mounts)
+        places = (shlex.quote(mount + up) for mount in mounts for up in ("", "/.."))
+        stores = " ".join(f'"$(store_in {place})"/removed' for place in places)
         # A week must have passed by both clocks, since either may be wrong.
         said = self._shell.run(
             f"""

@@ -95,7 +95,8 @@ def take(
         if parent_of(folder) not in entered or not (there := seen.get(folder)):
             continue
         inside = seen.get(f"{folder}/", there)
-        if folder in folders and _is_moved_folder(folder, there, entries.get(folder), root):
+        may_be_moved = folder in folders and not tree.is_of_packages(folder)
+        if may_be_moved and _is_moved_folder(folder, there, entries.get(folder), root):
             seen[folder] = inside
             mounts.add(folder)
         if seen[folder].digest == FOLDER_DIGEST:
