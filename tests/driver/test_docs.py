@@ -12,7 +12,7 @@ from mpiforge.cli.commands import mpiforge
 REPOSITORY = Path(__file__).resolve().parents[2]
 README = REPOSITORY / "README.md"
 DOCS = REPOSITORY / "docs"
-PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = [README, REPOSITORY / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 VARIABLE = r"\b(?:MPIFORGE|PYTORCH_MPI)_[A-Z_]*[A-Z]\b"
 # The launcher and the backend set these for themselves.
 INTERNAL_VARIABLES = {"PYTORCH_MPI_CLAIMED_RANK", "PYTORCH_MPI_JOB", "PYTORCH_MPI_PLACEMENT"}
