@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import ExitStack
 
+import figures
 import pytest
 from testbed import HOME, finish, succeeded, wait_until
 from training import assert_trained_like_one_process
@@ -222,6 +223,8 @@ def test_rsync_is_lent_once_and_again_if_that_copy_is_not_whole(cluster, node1, 
     assert (lent.read_bytes(), contents(host)) == (whole, {"new": "text"})
 
 
+@pytest.mark.full
+@pytest.mark.timed
 def test_two_hosts_with_only_ssh_become_nodes_and_train(cluster, node1, work):
     for name in ("train_ddp.py", "checkpoints.py"):
         shutil.copy(node1.path(name), work)
@@ -237,12 +240,12 @@ def test_two_hosts_with_only_ssh_become_nodes_and_train(cluster, node1, work):
         training = ["run", "--sync", f"--hostfile={HOME}/hosts", "train_ddp.py", "--epochs=2"]
         assert in_work(node1, *training).stderr.count("the environment is missing") == 2
 
-        started = time.monotonic()
-        done = succeeded(sync(node1, "--environment"))
-        copied = time.monotonic()
-        again = succeeded(sync(node1, "--environment"))
-        print(done.stderr, f"{copied - started:.1f} s, and then {time.monotonic() - copied:.1f} s")
-        assert again.stderr.count("is up to date") == 4
+        print(succeeded(sync(node1, "--environment")).stderr)
+        for options in ([], ["--environment"]) * 3:
+            started = time.monotonic()
+            again = succeeded(sync(node1, *options))
+            figures.report(" ".join(["seconds to sync", *options]), time.monotonic() - started, 2)
+            assert again.stderr.count("is up to date") == 2 + 2 * len(options)
         with (work / "checkpoints.py").open("a") as file:
             file.write("print('edited', flush=True)\n")
         trained = succeeded(in_work(node1, *training))
