@@ -64,9 +64,13 @@ c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Durat
   return c10::make_intrusive<ProcessGroup>(connection, settings, timeout);
 }
 
-void prepare_for_exit() {
-  pending_calls::check_for_unheard_failures();
-  runtime::prepare_for_exit();
+// Sends and receives end in any order, and so may a handle that joins several calls.
+std::optional<int> group_of_collective(const c10d::Work& handle) {
+  const auto* work = dynamic_cast<const Work*>(&handle);
+  if (!work || !work->group) return std::nullopt;
+  const c10d::OpType type = work->retrieveOpType();
+  if (c10d::isP2POp(type) || type == c10d::OpType::COALESCED) return std::nullopt;
+  return work->group->address;
 }
 
 py::dict read_usage() {
@@ -88,6 +92,7 @@ PYBIND11_MODULE(_C, module) {
 
   pass_lazy_views_through();
   interrupts::install();
+  runtime::check_for_unheard_failures = pending_calls::check_for_unheard_failures;
 
   py::class_<ProcessGroup, c10d::Backend, c10::intrusive_ptr<ProcessGroup>>(module, "ProcessGroup")
       .def_property_readonly("options", &ProcessGroup::getBackendOptions)
@@ -99,8 +104,10 @@ PYBIND11_MODULE(_C, module) {
       .def("_get_sequence_number_for_group", &ProcessGroup::getSequenceNumberForGroup);
   module.def("behind_later_calls", CollectiveQueue::behind_later_calls, WithoutGil());
   module.def("catch_up_with_callback", CollectiveQueue::catch_up_with_callback, WithoutGil());
+  module.def("group_of_collective", group_of_collective);
   py::class_<CallbackTurn>(module, "CallbackTurn", py::module_local())
-      .def(py::init<>())
+      .def(py::init<std::optional<int>>())
+      .def_property_readonly("group", &CallbackTurn::group)
       .def("__enter__", &CallbackTurn::enter)
       .def("__exit__", [](CallbackTurn& turn, const py::args&) { turn.leave(); });
   module.def("finish_calls_on_accelerator", pending_calls::finish_on_accelerator, WithoutGil());
@@ -116,7 +123,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("size", runtime::size);
   module.def("is_one_machine", runtime::is_one_machine);
   module.def("all_gather_text", gather_from_world, WithoutGil());
-  module.def("prepare_for_exit", prepare_for_exit, WithoutGil());
+  module.def("prepare_for_exit", runtime::prepare_for_exit, WithoutGil());
   // With the GIL, so that the other threads of a program that has called os._exit stand still.
   module.def("finish", runtime::finish);
   module.def("exit_when_closed", runtime::exit_when_closed);

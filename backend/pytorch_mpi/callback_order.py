@@ -22,6 +22,8 @@ Method = Callable[..., Any]
 
 # The handle that a future comes from, and through how many calls of `then`.
 _handles: WeakKeyDictionary[Any, tuple[Any, int]] = WeakKeyDictionary()
+# The group that keeps the calls of a future's callbacks in order, if one does.
+_groups: WeakKeyDictionary[Any, int | None] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -32,6 +34,7 @@ def install(native: ModuleType) -> None:
     def remembering(work: Any) -> Any:
         future = get_future(work)
         _handles[future] = work, 0
+        _groups[future] = native.group_of_collective(work)
         return future
 
     dist.Work.get_future = remembering
@@ -54,9 +57,7 @@ def _catching_up(method: Method, native: ModuleType) -> Method:
 
 
 def _in_order(add: Method, native: ModuleType) -> Method:
-    @functools.wraps(add)
-    def wrapped(future: Any, callback: Method) -> Any:
-        callback = _in_its_turn(callback, native)
+    def add_in_place(future: Any, callback: Method) -> Any:
         if future not in _handles or future.done():
             return add(future, callback)
         work, depth = _handles[future]
@@ -67,6 +68,14 @@ def _in_order(add: Method, native: ModuleType) -> Method:
             result = add(future, callback)
         if result is not None:
             _handles[result] = work, depth + 1
+        return result
+
+    @functools.wraps(add)
+    def wrapped(future: Any, callback: Method) -> Any:
+        turn = native.CallbackTurn(_groups.get(future))
+        result = add_in_place(future, _in_its_turn(callback, turn))
+        if result is not None:
+            _groups[result] = turn.group
         return result
 
     return wrapped
@@ -80,9 +89,7 @@ def _synchronized(future: Any) -> Any:
     return future
 
 
-def _in_its_turn(callback: Method, native: ModuleType) -> Method:
-    turn = native.CallbackTurn()
-
+def _in_its_turn(callback: Method, turn: Any) -> Method:
     def run(future: Any) -> Any:
         with turn:
             return callback(future)

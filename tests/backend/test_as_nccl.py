@@ -200,3 +200,70 @@ def test_a_failure_that_nobody_waited_for_fails_the_process(tmp_path, handle):
     assert (outcome.status, outcome.lines) == (1, ["[0.0, 0.0, 0.0, 0.0]"])
     assert "8 bytes, fewer than the receiving tensor's 16" in outcome.stderr
     assert "never waited for that call" in outcome.stderr
+
+
+@on_three_ranks
+def test_a_failed_batch_is_reported_although_a_collective_has_waited_for_it():
+    group = group_named("nccl")
+    if dist.get_rank() != 0:
+        return
+    group._get_backend(CPU).options._timeout = timedelta(milliseconds=20)
+    dist.batch_isend_irecv([dist.P2POp(dist.irecv, torch.zeros(1), 1, group)])
+    work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.001)
+    with pytest.raises(dist.DistBackendError, match="recv from rank 1 with tag 0 failed"):
+        group._wait_for_pending_works()
+
+
+@pytest.mark.extended
+def test_a_call_that_fails_after_the_program_has_ended_fails_the_process(tmp_path):
+    source = """
+        dist.init_process_group("mpi")
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1), async_op=True)
+    """
+    outcome = jobs.run_script(tmp_path, source, ranks=2)
+    assert outcome.status != 0
+    assert "rank 1 exited without taking part" in outcome.stderr
+    assert "never waited for that call" in outcome.stderr
+
+
+@on_three_ranks
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("gloo", {}),
+        ("nccl", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}),
+        ("nccl", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}),
+        ("nccl", {"TORCH_NCCL_BLOCKING_WAIT": "1"}),
+    ],
+)
+def test_a_program_may_ask_to_recover_from_a_failed_collective(tmp_path, name, variables):
+    with mock.patch.dict(os.environ, variables):
+        group = group_named(name)
+    log, stderr = tmp_path / f"log{dist.get_rank()}", os.dup(2)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        with pytest.raises(dist.DistBackendError, match="calls differ"):
+            dist.all_reduce(torch.ones(1 + dist.get_rank()), group=group)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    assert "non-zero status" not in log.read_text()
+
+
+@pytest.mark.extended
+def test_a_failed_collective_fails_the_process_even_if_the_error_is_caught(tmp_path):
+    source = """
+        dist.init_process_group("mpi")
+        try:
+            dist.all_reduce(torch.ones(1 + dist.get_rank()), group=dist.new_group(backend="nccl"))
+        except RuntimeError:
+            say("saved")
+        dist.barrier()
+    """
+    outcome = jobs.run_script(tmp_path, source, ranks=2, PYTORCH_MPI_REPLACES="nccl")
+    assert (outcome.status, outcome.lines) == (1, ["saved", "saved"])
+    assert "set TORCH_NCCL_ASYNC_ERROR_HANDLING=0" in outcome.stderr

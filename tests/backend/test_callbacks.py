@@ -329,3 +329,23 @@ def test_one_rank_may_call_from_a_callback_that_it_waits_for(path):
     else:
         dist.all_reduce(tensor, group=group)
     assert tensor.item() == 3
+
+
+def test_one_rank_may_add_a_callback_that_makes_no_call(path):
+    """Rank 1 adds its callbacks when the future is done, and the others before."""
+    rank, group, other = dist.get_rank(), dist.new_group(), torch.futures.Future()
+    tensor = torch.ones(1)
+    if rank == 1:
+        dist.barrier()
+    future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+    if rank == 0:
+        other.then(lambda _: None)
+    if rank == 1:
+        future.wait()
+    for _ in range(2):
+        future = future.then(lambda _: dist.all_reduce(tensor, group=group))
+    if rank != 1:
+        dist.barrier()
+    future.wait()
+    other.set_result(None)
+    assert tensor.item() == 9

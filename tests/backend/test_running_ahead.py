@@ -1,11 +1,13 @@
 """A rank that only sends is held back, so that its receiver's memory does not fill."""
 
 import time
+from datetime import timedelta
 
+import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from paths import on_each_path
+from paths import PATHS, on_each_path
 
 # What a receiver may be left with. A message counts as 512 bytes more than it has.
 BACKLOG = 4 << 20
@@ -78,3 +80,34 @@ def test_more_than_the_backlog_may_be_sent_before_the_first_receive(path):
     for number in numbers:
         dist.recv(tensor, (rank - 1) % 3)
         assert tensor.eq(number).all()
+
+
+@pytest.mark.ranks(3, **PATHS["tcp"])
+def test_a_root_is_not_held_back_by_a_receiver_that_is_one_call_behind():
+    rank, group = dist.get_rank(), dist.new_group([0, 1], timeout=timedelta(seconds=30))
+    if rank == 2:
+        return
+    for number in range(3 * BACKLOG // 60_000):
+        tensor = torch.full((15_000,), -1 if rank else number, dtype=torch.int32)
+        for call in (send, broadcast) if rank else (broadcast, send):
+            call(tensor if call is broadcast else torch.zeros(1), group)
+        assert tensor[[0, -1]].tolist() == [number] * 2
+
+
+@pytest.mark.extended
+def test_sends_that_wait_for_credit_leave_when_their_rank_ends(tmp_path):
+    source = """
+        dist.init_process_group("mpi")
+        tensor, tags = torch.ones(4000), [0] * 300 + [1]
+        if dist.get_rank() == 0:
+            dist.irecv(torch.zeros(1), 1)  # Under this name, it may stay unmatched.
+            for tag in tags:
+                dist.isend(tensor, 1, tag=tag)
+        else:
+            total = 0
+            for tag in reversed(tags):
+                dist.recv(tensor.zero_(), 0, tag=tag)
+                total += int(tensor[-1])
+            say(total)
+    """
+    assert jobs.run_script(tmp_path, source, ranks=2).succeeded().lines == ["301"]

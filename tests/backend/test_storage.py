@@ -96,3 +96,17 @@ def test_memory_that_was_freed_during_a_call_is_returned_after_it():
     if rank == 0:
         work.wait()
         assert "libasan" in os.environ.get("LD_PRELOAD", "") or before - resident() > 30 << 20
+
+
+def test_a_sparse_all_reduce_adds_up_what_the_tensors_held_at_the_call():
+    rank, group, tensor = dist.get_rank(), dist.new_group(), torch.eye(2).to_sparse()
+    if rank == 0:
+        dist.barrier(group, async_op=True)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        tensor.zero_()
+    dist.barrier()
+    if rank != 0:
+        dist.barrier(group)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+    work.wait()
+    assert tensor.to_dense().tolist() == [[3, 0], [0, 3]]

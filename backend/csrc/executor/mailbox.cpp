@@ -118,7 +118,9 @@ void Mailbox::send_next(int peer) {
     const Pointer& send = link.unannounced.front();
     if (send->state_ == State::kEnded) continue;
     if (!transport_.has_room(peer) || !send->is_ready()) break;
-    if (travels_whole(*send) && !link.credit.spend(backlog_of(send->bytes))) break;
+    // A receiver gives up on a rank that has exited sooner than a loan comes.
+    const bool needs_credit = travels_whole(*send) && !members_.is_exiting();
+    if (needs_credit && !link.credit.spend(backlog_of(send->bytes))) break;
     announce(send);
   }
   // A few at a time, so that one long tensor does not keep the other transfers waiting.

@@ -28,7 +28,8 @@ struct Collective {
   // Set if `run` is one small call of the engine on the tensor's own memory, and nothing else.
   Call (*as_engine_call)(const Collective&, const Context&) = nullptr;
   flight_recorder::Ticket ticket{};
-  bool sends_inputs = true;  // In a broadcast, only the root does.
+  bool sends_inputs = true;       // In a broadcast, only the root does.
+  bool failure_is_fatal = false;  // Whether the process must fail if the ranks fall out of step.
 
   const Tensors& tensors_read() const {
     return kind.type == c10d::OpType::ALLREDUCE ? outputs : inputs;

@@ -31,6 +31,15 @@ bool is_small(const Collective& call) {
   return elements <= kMostElementsLeft;
 }
 
+// A handler that is meant for other errors, such as a lack of memory, must not hide this one.
+void fail_as_nccl_does(const char* name, const std::exception& error) {
+  if (!dynamic_cast<const OutOfStepError*>(&error)) return;
+  runtime::forbid_success(c10::str(
+      name, " has failed: ", error.what(),
+      "\nAs with NCCL, this process will exit with a non-zero status. If the program recovers "
+      "from such errors, set TORCH_NCCL_ASYNC_ERROR_HANDLING=0."));
+}
+
 }  // namespace
 
 CollectiveQueue::CollectiveQueue(std::shared_ptr<Connection> connection, Settings settings)
@@ -200,12 +209,13 @@ bool CollectiveQueue::try_at_once(const Collective& call, Duration timeout,
 
 Context CollectiveQueue::context_for(DeviceMemory* device, Duration timeout, const Turn& turn,
                                      bool overtakes) {
-  return {connection_->members,
+  const MpiMembers& members = connection_->members;
+  return {members,
           connection_->topology,
           executor_,
           device,
           timeout,
-          {callback_numbers_.next(turn), overtakes},
+          {callback_numbers_.next(turn, members.address(members.rank())), overtakes},
           connection_->all_saturate_float8,
           settings_.log ? &logged_choices_ : nullptr};
 }
@@ -379,6 +389,7 @@ std::exception_ptr CollectiveQueue::execute(Job& job) {
   } catch (const std::exception& error) {
     first_failure_ = std::current_exception();
     has_failed_ = true;
+    if (job.call.failure_is_fatal) fail_as_nccl_does(name, error);
     // A device's copy cannot be cancelled, so its memory must never become another tensor's.
     if (job.staging.device()) new std::tuple(job.call.inputs, job.call.outputs, job.staging);
     return backend_error(name, first_failure_, diagnose(error, job));

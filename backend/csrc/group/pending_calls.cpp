@@ -118,7 +118,9 @@ Works unfinished_batches(const GroupStatus& group) {
 
 void check_for_unheard_failures() {
   if (runtime::is_forked_child()) return;
-  for (const auto& work : find_before(take_turn(), [](const Facts&) { return true; })) {
+  Turn last;  // take_turn() reads a thread-local object, which exit() has destroyed by now.
+  last.order = {UINT64_MAX};
+  for (const auto& work : find_before(last, [](const Facts&) { return true; })) {
     if (work->has_failed_unheard()) forbid_success(work->exception());
   }
   const std::lock_guard lock(list.mutex);

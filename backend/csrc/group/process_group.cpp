@@ -32,6 +32,15 @@ bool reduces(OperationKind kind) {
          kind.type == OpType::REDUCE_SCATTER || kind.type == OpType::_REDUCE_SCATTER_BASE;
 }
 
+// Whether NCCL's watchdog would end the process when a collective fails.
+bool has_fatal_failures() {
+  constexpr int kNoHandling = 0, kCleanUpOnly = 2, kDefault = 3;
+  const int handling =
+      c10d::getCvarInt({"TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"}, kDefault);
+  return handling != kNoHandling && handling != kCleanUpOnly &&
+         !c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"}, false);
+}
+
 }  // namespace
 
 ProcessGroup::ProcessGroup(const std::shared_ptr<Connection>& connection, Settings settings,
@@ -46,8 +55,11 @@ ProcessGroup::ProcessGroup(const std::shared_ptr<Connection>& connection, Settin
           c10::make_intrusive<Options>(settings.accelerator_as_nccl ? "nccl" : "mpi", timeout)),
       checks_for_nan_(settings.accelerator_as_nccl &&
                       c10d::getCvarBool({"TORCH_NCCL_NAN_CHECK"}, false)),
+      has_fatal_failures_((settings.cpu_as_nccl || settings.accelerator_as_nccl) &&
+                          has_fatal_failures()),
       record_(flight_recorder::add_group(connection->members.address(getRank()),
                                          connection->members.world_ranks())) {
+  status_->address = connection->members.address(getRank());
   init();
 }
 
@@ -77,6 +89,7 @@ template <typename CallOptions>
 Handle ProcessGroup::submit(Collective&& call, const CallOptions& options) {
   const c10::Device device = call.device;
   check_device(call.kind, device);
+  call.failure_is_fatal = has_fatal_failures_ && acts_as_nccl(device);
   if (has_had_batches_) put_behind_batches(call);
   if (checks_for_nan_ && acts_as_nccl(device) && call.sends_inputs)
     Checks(call.kind).no_nan(call.tensors_read());
@@ -112,7 +125,12 @@ void ProcessGroup::put_behind_batches(Collective& call) {
   call.as_engine_call = nullptr;
   call.run = [batches = std::move(batches), run = std::move(call.run)](
                  const Collective& call, Context& context, Staging& staging) {
-    for (const auto& batch : batches) batch->wait(kNoTimeout);
+    // Unlike wait(), this does not count as having told the program of a failure.
+    for (const auto& batch : batches) {
+      if (!batch->is_settled()) batch->await(std::nullopt);
+      if (!batch->is_settled()) throw CommunicationError("it was interrupted.");
+      if (!batch->has_succeeded()) std::rethrow_exception(batch->exception());
+    }
     run(call, context, staging);
   };
 }

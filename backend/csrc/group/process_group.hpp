@@ -105,6 +105,7 @@ class ProcessGroup final : public c10d::Backend {
   const std::shared_ptr<StreamTransfers> stream_transfers_;
   const c10::intrusive_ptr<Options> options_;
   const bool checks_for_nan_;
+  const bool has_fatal_failures_;
   const std::shared_ptr<GroupStatus> status_ = std::make_shared<GroupStatus>();
   std::atomic<bool> has_had_batches_{false};
   const std::shared_ptr<flight_recorder::Group> record_;

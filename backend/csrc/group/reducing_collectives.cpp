@@ -128,7 +128,8 @@ at::Tensor gather_rows(Context& context, Staging& staging, const at::Tensor& par
 }
 
 // All ranks add up the same entries in the same order, and so get the same bits.
-void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor, bool average) {
+void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor,
+                const at::Tensor& output, bool average) {
   at::Tensor indices, values;
   staging.compute([&] {
     const at::Tensor own = tensor.coalesce();
@@ -142,7 +143,7 @@ void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor, bo
     size_t digits = 0;
     rows.push_back(std::stoll(text, &digits));
     if (text.substr(digits) == shape) continue;
-    throw CommunicationError(c10::str(
+    throw OutOfStepError(c10::str(
         "the ranks' calls differ: ", name_ranks({context.members.world_rank(rows.size() - 1)}),
         " has ", text, ", and this rank has ", own, "."));
   }
@@ -153,7 +154,7 @@ void sum_sparse(Context& context, Staging& staging, const at::Tensor& tensor, bo
     const at::Tensor all = at::_sparse_coo_tensor_with_dims_and_tensors(
         tensor.sparse_dim(), tensor.dense_dim(), tensor.sizes(), indices.t().contiguous(), values,
         tensor.options());
-    tensor.copy_(all.coalesce());
+    output.copy_(all.coalesce());
   });
 }
 
@@ -192,11 +193,11 @@ Collective all_reduce_sparse(const at::Tensor& tensor, const ReduceOp& op) {
                 "floating-point, but got ", translate(op).name, ". Convert it with to_dense().");
   return {kind,
           tensor.device(),
-          {tensor},
+          {tensor.detach().clone()},  // A snapshot does not cover a sparse tensor.
           {tensor},
           inputs_and_op_agree,
           [average](const Collective& call, Context& context, Staging& staging) {
-            sum_sparse(context, staging, call.inputs[0], average);
+            sum_sparse(context, staging, call.inputs[0], call.outputs[0], average);
           },
           op};
 }

@@ -5,6 +5,11 @@
 #include "mpi/runtime.hpp"
 
 namespace pytorch_mpi {
+namespace {
+
+std::atomic<bool> has_failed_behind_callers_back{false};
+
+}  // namespace
 
 Gate& host_waiting_gate() {
   static Gate& gate = *new Gate;
@@ -32,9 +37,11 @@ bool may_queue_on(c10::Device device) {
 
 void fail_behind_callers_back(const std::exception_ptr& error) {
   runtime::forbid_success(message_of(error));
+  has_failed_behind_callers_back = true;
 }
 
 void throw_if_failed_behind_callers_back() {
+  if (!has_failed_behind_callers_back) return;
   if (const auto cause = runtime::why_success_is_forbidden()) {
     C10_THROW_ERROR(DistBackendError,
                     *cause +

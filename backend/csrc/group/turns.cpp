@@ -42,7 +42,9 @@ bool overtakes_a_callback(const Turn& turn) {
                      [&](const Turn::Order& earlier) { return !stems_from(turn.order, earlier); });
 }
 
-CallbackTurn::CallbackTurn() {
+CallbackTurn::CallbackTurn(std::optional<int> group) {
+  // Timing decides when any other callback adds this one.
+  turn_.group = !is_in_callback() || turn_.group == group ? group : std::nullopt;
   if (is_in_callback()) {
     turn_.inner_path = 31 * turn_.inner_path + ++turn_of_running_callback.inner_callbacks;
     turn_.inner_callbacks = 0;
@@ -70,8 +72,11 @@ void CallbackTurn::finish() {
   callbacks.count_unfinished -= callbacks.unfinished.erase(turn_.order);
 }
 
-uint16_t CallbackNumbers::next(const Turn& turn) {
+uint16_t CallbackNumbers::next(const Turn& turn, int group) {
   constexpr size_t kRemembered = 256;
+  // These cannot swap places, so they share a number that no other callback can shift.
+  constexpr uint16_t kOnOwnFuture = UINT16_MAX;
+  if (turn.group == group) return kOnOwnFuture;
   if (turn.order.size() == 1) {
     recent_.push_back({turn.order[0], turn.outer_callbacks, recent_.back().number + 1});
     if (recent_.size() > kRemembered) recent_.pop_front();
@@ -82,7 +87,7 @@ uint16_t CallbackNumbers::next(const Turn& turn) {
   // With these primes, callbacks that are near each other never share a number.
   const uint64_t number = (turn.outer_callbacks - before.outer_callbacks) + 251 * before.number +
                           16411 * turn.inner_path;
-  return 1 + (number - 1) % UINT16_MAX;
+  return 1 + (number - 1) % (kOnOwnFuture - 1);
 }
 
 }  // namespace pytorch_mpi

@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 
 #include "base/call.hpp"
 
@@ -27,6 +28,8 @@ struct Turn {
   uint64_t outer_callbacks = 0;  // Those that the program itself had added by then.
   uint64_t inner_path = 0;       // Tells apart those that stem from the last of them.
   uint64_t inner_callbacks = 0;  // Those that this one has added so far.
+  // The address of the group that keeps this callback's calls in order, if one does.
+  std::optional<int> group;
 };
 
 inline thread_local Turn turn_of_running_callback;
@@ -41,10 +44,12 @@ bool overtakes_a_callback(const Turn& turn);
 // Make it when the callback is added, and run the callback between enter() and leave().
 class CallbackTurn {
  public:
-  CallbackTurn();
+  // `group` is the one from whose collective the future stems.
+  explicit CallbackTurn(std::optional<int> group);
   CallbackTurn(const CallbackTurn&) = delete;
   ~CallbackTurn() { finish(); }
 
+  std::optional<int> group() const { return turn_.group; }
   void enter();
   void leave();
 
@@ -60,7 +65,7 @@ class CallbackTurn {
 class CallbackNumbers {
  public:
   // Call for each of the group's calls, in the order in which they run.
-  decltype(Origin::callback) next(const Turn& turn);
+  decltype(Origin::callback) next(const Turn& turn, int group);
 
  private:
   struct ProgramsCall {

@@ -32,6 +32,7 @@ std::exception_ptr backend_error(const std::string& what, std::exception_ptr cau
 struct GroupStatus {
   // A program that has had one error from a group need not look at its other handles.
   std::atomic<bool> has_told_of_failure{false};
+  int address = 0;  // No other group of this process ever has the same.
 };
 
 class Work : public c10d::Work {

@@ -28,6 +28,7 @@ class MpiMembers final : public Members {
   int address(int peer) const { return addresses_[peer]; }
 
   bool has_exited(int peer) override { return runtime::has_exited(world_rank(peer)); }
+  bool is_exiting() const override { return runtime::interpreter_gate().is_closed(); }
   void notify(int peer, const std::string& content) override {
     notes::post(world_rank(peer), addresses_[peer], content);
   }

@@ -112,7 +112,8 @@ int before_finalize(MPI_Comm, int, void*, void*) {
   const auto mpi_is_unused = [] { return state.mpi_gate.is_empty(); };
   try {
     wait_until(mpi_is_unused);
-    if (why_success_is_forbidden()) end_job(1, "a call has failed after it had returned");
+    check_for_unheard_failures();
+    if (why_success_is_forbidden()) end_job(1, "a call has failed");
     // mpi4py finalizes as Python exits, and the status is not known yet.
     if (state.interpreter_gone && state.size > 1 && is_job_stopping()) leave_stopping_job(1);
     exchange_goodbyes();
@@ -133,6 +134,7 @@ void on_process_exit(int status, void*) {
   }
   if (state.size > 1 && is_job_stopping()) {
     wait_until([] { return state.mpi_gate.is_empty(); });
+    check_for_unheard_failures();
     leave_stopping_job(why_success_is_forbidden() ? 1 : 0);
   }
   if (state.we_started_mpi) MPI_Finalize();

@@ -51,6 +51,8 @@ void park_if_interpreter_is_gone();
 // From now on this process cannot exit with status 0. The first cause is kept, and logged.
 void forbid_success(const std::string& cause);
 std::optional<std::string> why_success_is_forbidden();
+// Runs at the exit, once all collectives have ended. It may forbid success.
+inline void (*check_for_unheard_failures)() = [] {};
 
 // Ends the whole job after `delay`, unless this process has exited by then.
 void end_job_after(Duration delay, const std::string& cause);

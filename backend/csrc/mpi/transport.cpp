@@ -16,6 +16,8 @@ constexpr size_t kHeaderRoom = 48;
 static_assert(sizeof(Header) < kHeaderRoom && kHeaderRoom % kLargestElement == 0);
 // The byte after the header says whether the payload is enclosed. Even an empty one may not be.
 constexpr size_t kIsEnclosed = sizeof(Header);
+constexpr size_t kHasMarker = kIsEnclosed + 1;
+static_assert(kHasMarker < kHeaderRoom);
 
 }  // namespace
 
@@ -37,11 +39,13 @@ MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
 // After a failure, messages can still be in flight. MPI cannot take them back, so their buffers
 // stay for the rest of the process.
 MpiTransport::~MpiTransport() {
-  if (requests_.empty()) return;
-  new std::vector<Link>(std::move(links_));
   if (const auto pass = runtime::mpi_gate().enter()) {
     for (MPI_Request& request : requests_) MPI_Request_free(&request);
+    for (Link& link : links_) {
+      if (link.marker != MPI_REQUEST_NULL) MPI_Request_free(&link.marker);
+    }
   }
+  if (!requests_.empty()) new std::vector<Link>(std::move(links_));
 }
 
 void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
@@ -50,20 +54,25 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   Link& link = links_[peer];
   if (link.latest_call != header.call) {
     // A peer that has reached that call has taken all that came before it.
-    if (static_cast<int32_t>(link.latest_call_heard - link.latest_call) >= 0) link.backlog = 0;
+    if (static_cast<int32_t>(link.latest_call_heard - link.latest_call) >= 0)
+      link.backlog = link.marked = 0;
     link.latest_call = header.call;
     link.enclosed_run = 0;
   }
   link.enclosed_run += copied_bytes;
   if (traffic_ == Traffic::kCollectives) link.backlog += backlog_of(copied_bytes);
-  const bool is_enclosed =
-      is_copied && link.enclosed_run <= kLongestEnclosedRun && link.backlog <= kLongestBacklog;
+  const bool is_enclosed = is_copied && link.enclosed_run <= kLongestEnclosedRun;
 
   InFlight& sent = link.outgoing.emplace_back();
+  // This call then waits for the marker. Its own message may be taken only after a later send.
+  if (is_enclosed && link.backlog > kLongestBacklog)
+    track(std::exchange(link.marker, MPI_REQUEST_NULL), sent);
+  const bool has_marker = is_enclosed && post_marker_if_due(peer);
   sent.envelope.reset(new std::byte[kHeaderRoom + copied_bytes]);
   std::fill_n(sent.envelope.get(), kHeaderRoom, std::byte{0});
   std::memcpy(sent.envelope.get(), &header, sizeof header);
   sent.envelope[kIsEnclosed] = std::byte{is_enclosed};
+  sent.envelope[kHasMarker] = std::byte{has_marker};
   std::copy_n(payload.bytes.data, copied_bytes, sent.envelope.get() + kHeaderRoom);
 
   const auto post = [&](Span bytes, int tag, bool is_synchronous) {
@@ -77,13 +86,29 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   post({sent.envelope.get(), kHeaderRoom + (is_enclosed ? copied_bytes : 0)}, 2 * addresses_[peer],
        false);
   if (!is_enclosed) {
-    link.enclosed_run = link.backlog = 0;
+    link.enclosed_run = link.backlog = link.marked = 0;
     sent.message.payload =
         is_copied ? Piece{{sent.envelope.get() + kHeaderRoom, copied_bytes}} : payload;
     const Spans parts = fragments(header, sent.message.payload);
     for (const Span& part : parts) post(part, 2 * addresses_[peer] + 1, &part == &parts.back());
   }
   if (sent.requests == 0) link.outgoing.pop_back();
+}
+
+// The marker leaves before its envelope, so that the receiver never has to wait for it.
+bool MpiTransport::post_marker_if_due(int peer) {
+  Link& link = links_[peer];
+  if (link.backlog <= kLongestBacklog / 2) return false;
+  int is_done = 0;  // Also if there is none.
+  check(MPI_Test(&link.marker, &is_done, MPI_STATUS_IGNORE), "MPI_Test");
+  if (!is_done) return false;
+  link.backlog -= std::exchange(link.marked, 0);
+  if (link.backlog <= kLongestBacklog / 2) return false;
+  check(MPI_Issend(nullptr, 0, MPI_BYTE, members_.world_rank(peer), 2 * addresses_[peer] + 1,
+                   communicator_, &link.marker),
+        "MPI_Issend");
+  link.marked = link.backlog;
+  return true;
 }
 
 Spans MpiTransport::fragments(const Header& header, const Piece& payload) const {
@@ -176,19 +201,21 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
     Header& header = arriving.message.header;
     Piece& payload = arriving.message.payload;
     std::memcpy(&header, arriving.envelope.get(), sizeof header);
+    const auto receive = [&](Span part) {
+      MPI_Request request;
+      check(MPI_Irecv(part.data, static_cast<int>(part.size), MPI_BYTE, members_.world_rank(peer),
+                      2 * addresses_[members_.rank()] + 1, communicator_, &request),
+            "MPI_Irecv");
+      track(request, arriving);
+    };
     if (arriving.envelope[kIsEnclosed] == std::byte{true}) {
+      if (arriving.envelope[kHasMarker] == std::byte{true}) receive({});
       payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
     } else {
       auto room = landing.room_for(peer, header);
       if (!room) break;
       payload = std::move(*room);
-      for (const Span part : fragments(header, payload)) {
-        MPI_Request request;
-        check(MPI_Irecv(part.data, static_cast<int>(part.size), MPI_BYTE, members_.world_rank(peer),
-                        2 * addresses_[members_.rank()] + 1, communicator_, &request),
-              "MPI_Irecv");
-        track(request, arriving);
-      }
+      for (const Span part : fragments(header, payload)) receive(part);
     }
     arriving.has_payload = moved = true;
   }

@@ -8,7 +8,9 @@
 // for the receiver's answer, which queues behind the receiver's own data, so that the two
 // directions of a link took turns. The last fragment is synchronous, which holds the sender back.
 // Nothing holds back an envelope, so in a long run of small payloads some follow by themselves too.
-// So does one whenever a rank that only sends has run too many collectives ahead of its receiver.
+//
+// A rank that only sends now and then adds a *marker* to an envelope: an empty synchronous message,
+// which completes when the receiver has got that far. It waits for that only once it is far ahead.
 #pragma once
 
 #include <mpi.h>
@@ -59,8 +61,11 @@ class MpiTransport final : public Transport {
     size_t enclosed_run = 0;  // In bytes, of that call.
     uint32_t latest_call_heard = 0;
     size_t backlog = 0;  // What the peer may not have taken yet.
+    MPI_Request marker = MPI_REQUEST_NULL;
+    size_t marked = 0;  // The part of the backlog that the marker stands for.
   };
 
+  bool post_marker_if_due(int peer);
   Spans fragments(const Header& header, const Piece& payload) const;
   void track(MPI_Request request, InFlight& message);
   bool read_envelopes();

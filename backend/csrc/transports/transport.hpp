@@ -114,6 +114,7 @@ class Members {
 
   // Whether that rank's program has ended. It starts nothing new from then on.
   virtual bool has_exited(int peer) = 0;
+  virtual bool is_exiting() const { return false; }  // The same of this rank.
   virtual void notify(int peer, const std::string& content) = 0;
   virtual std::optional<Notice> next_notice() = 0;
 
