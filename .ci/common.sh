@@ -18,6 +18,11 @@ backend() {
   ./pixiw run --manifest-path tests/backend/pixi.toml -e "$@"
 }
 
+# The backend then compiles in half the time.
+unoptimised() {
+  SKBUILD_CMAKE_ARGS='-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DNDEBUG' "$@"
+}
+
 # What the parts would otherwise install at the same time.
 setup() {
   bash tests/cluster/install.sh

@@ -68,7 +68,7 @@ def install(prefix, with_deepspeed):
     package = "deepspeed" if with_deepspeed else "pytorch-mpi"
     subprocess.run([sys.executable, "-m", "mpiforge", "build", package], check=True)
     channel = Path(os.environ.get("MPIFORGE_CHANNEL", "channel")).resolve().as_uri()
-    specs = [package, "pip", *["transformers 5.*"] * with_deepspeed]
+    specs = [package, "mpi4py", "pip", *["transformers 5.*"] * with_deepspeed]
     packages = conda.solve(specs, [channel, "conda-forge"], conda.this_platform(), {})
     conda.install(packages, prefix, conda.this_platform())
     python = prefix / "bin/python"

@@ -88,7 +88,11 @@ def test_a_crash_would_be_named_and_its_evidence_kept(cluster, node1, tmp_path):
 
 
 @pytest.mark.timed
-@pytest.mark.parametrize("hosts", ["node1\nnode2\nnode3\n", "node2\nnode3\n"], ids=["3", "2"])
+@pytest.mark.parametrize(
+    "hosts",
+    [pytest.param("node1\nnode2\nnode3\n", marks=pytest.mark.full), "node2\nnode3\n"],
+    ids=["3", "2"],
+)
 def test_a_cut_link_ends_the_job_at_a_short_timeout_and_it_resumes(cluster, node1, hosts):
     timeout, first = 15, cluster.hosts[0 if "node1" in hosts else 1]
     words = ["run", "--hostfile", cluster.write("chosen", hosts), "--lost-after=99", "train_ddp.py"]

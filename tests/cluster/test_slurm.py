@@ -53,7 +53,12 @@ def slurm(testbed):
 
 @pytest.mark.parametrize(
     ("options", "ranks"),
-    [(["--nodes=1", "--ntasks-per-node=2", "--nodelist=node1"], 2), (["--nodes=3"], 3)],
+    [
+        pytest.param(
+            ["--nodes=1", "--ntasks-per-node=2", "--nodelist=node1"], 2, marks=pytest.mark.full
+        ),
+        (["--nodes=3"], 3),
+    ],
     ids=["one node", "three nodes"],
 )
 def test_the_batch_script_trains_without_ssh(slurm, node1, options, ranks):
@@ -128,6 +133,7 @@ os.write(1, f"{numbers} {dist.get_rank()} {socket.gethostname()} {total}\\n".enc
     await_silence(cluster)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "how", [["--batch", "--signal=TERM"], ["--batch", "--signal=USR1"], ["--signal=USR1"]], ids=str
 )

@@ -16,7 +16,10 @@ def hosts_cannot_find_themselves_by_name(cluster):
         yield
 
 
-@pytest.mark.parametrize(("options", "pml"), [([], "ob1"), (["--transport", "ucx"], "ucx")])
+@pytest.mark.parametrize(
+    ("options", "pml"),
+    [([], "ob1"), pytest.param(["--transport", "ucx"], "ucx", marks=pytest.mark.full)],
+)
 def test_three_hosts_train_to_the_weights_of_one_process(cluster, node1, options, pml):
     words = ["run", "--hostfile", "hosts", *options, "train_ddp.py", "--epochs", "3"]
     # The default is tried with no setting at all, and test_run.py checks what it chooses.
@@ -39,6 +42,7 @@ print([event.value for event in EventAccumulator("runs/ddp").Reload().Scalars("l
     assert logged == pytest.approx(losses(done.stdout), abs=1e-5)
 
 
+@pytest.mark.full
 def test_a_gloo_script_for_torchrun_runs_unchanged(node1):
     done = succeeded(node1.pytorch_mpi("run", "--hostfile", "hosts", "torchrun_gloo.py"))
     assert "3 ranks over gloo" in done.stdout

@@ -106,6 +106,7 @@ def terminal(cluster, folder):
         yield Terminal(cluster.hosts[0], cluster.user, folder / "password", env)
 
 
+@pytest.mark.full
 def test_the_tutorial_leads_from_bare_hosts_to_a_trained_model(cluster, terminal, folder):
     lines = tutorial_lines()
     assert [part for part in CANNOT_RUN if not any(part in line for line in lines)] == []

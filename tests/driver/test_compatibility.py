@@ -39,6 +39,7 @@ def test_flags_variables_and_target_ids_stay(forge, released):
     assert set(released["targets"]) <= set(releases.target_ids(forge))
 
 
+@pytest.mark.full
 def test_exit_codes_and_json_keys_stay(forge, released):
     assert {run["status"] for run in released["runs"].values()} == {0, 1, 2}
     for line, expected in released["runs"].items():

@@ -31,6 +31,7 @@ def repository(tmp_path_factory):
     return copy
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_installed_driver_carries_the_same_recipes_and_backend(forge, repository, kind):
     pip = (sys.executable, "-m", "pip")
