@@ -72,6 +72,7 @@ def links_of(report, host):
     return {each["result"].split()[0]: each["result"] for each in seen if each["check"] == "link"}
 
 
+@pytest.mark.alone
 def test_a_triangle_of_cables_carries_the_job(cluster, node1):
     with cabled(cluster, *TRIANGLE):
         ranks = run(node1, "count_bytes.py")
@@ -82,6 +83,7 @@ def test_a_triangle_of_cables_carries_the_job(cluster, node1):
         assert sent[host.interface] < 0.005
 
 
+@pytest.mark.alone
 @pytest.mark.timed
 def test_two_links_between_two_hosts_add_up(cluster, node1):
     pair = cluster.write("pair", "node1\nnode2\n")
@@ -112,6 +114,7 @@ def test_a_triangle_is_left_alone_if_one_hosts_mpi_cannot_keep_to_subnets(cluste
         assert column(ranks, "UCX_NET_DEVICES") == ["lan1", "lan2", "lan3"]
 
 
+@pytest.mark.alone
 @pytest.mark.timed
 def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
     with cabled(cluster, "12a", "23a", "13a"):
@@ -125,6 +128,7 @@ def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
         figures.report(f"share of {name}'s rate that is missed", 1 - int(found[1]) / rate, 0.3)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("hosts", "options", "remedy"),
     [

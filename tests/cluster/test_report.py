@@ -6,6 +6,8 @@ import re
 import pytest
 from testbed import succeeded
 
+pytestmark = pytest.mark.alone
+
 STEPS = """
 import sys, time, torch, torch.distributed as dist
 dist.init_process_group("mpi")
