@@ -102,6 +102,10 @@ rm -rf docs/html/*
 quick_make install
 wait "$installing_prrte"
 
+# shellcheck disable=SC2086 # They are several words.
+"$CC" $CFLAGS $LDFLAGS -shared -Wl,-soname,libmpi_cxx.so.40 "$RECIPE_DIR/mpi_cxx.c" \
+  -o "$PREFIX/lib/libmpi_cxx.so.40"
+
 find "$PREFIX/lib" -name '*.la' -delete
 rm -rf "$PREFIX"/share/doc/{openmpi,pmix,prrte}
 

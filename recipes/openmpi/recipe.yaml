@@ -20,6 +20,8 @@ source:
         - patches/spread-over-hosts.patch
     - if: match(openmpi_version, ">=5.0,<5.0.8")
       then: patches/rank-by-node-without-gaps.patch
+    - if: match(openmpi_version, ">=5.0,<5.0.11")
+      then: patches/order-atomics.patch
 
 build:
   script:
