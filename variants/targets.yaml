@@ -128,7 +128,17 @@ matrix:
     variant: &ubuntu24 {glibc: 2.39, glibcxx: 3.4.33, cxxabi: 1.3.15}
   - {provider: wheel, system: spark, cuda: 13.0, python: 3.12, torch: 2.9}
   - {provider: wheel, system: jp7, cuda: 13.0, python: 3.12, torch: 2.9, gpu_archs: [11.0]}
+  - {provider: wheel, system: spark, cuda: 13.0, python: 3.12, torch: [2.15, 2.16]}
+  # JetPack 7.2's own toolkit.
+  - provider: wheel
+    system: jp7
+    cuda: 13.2
+    python: 3.12
+    torch: [2.12, 2.13, 2.14, 2.15, 2.16]
+    variant: {driver_ptx: 9.2}
   - {provider: wheel, system: [armcpu, x86cpu], cuda: 12.9, python: *pythons, torch: 2.9}
+  # From 2.15 on, PyTorch needs Python 3.11.
+  - {provider: wheel, system: [armcpu, x86cpu], cuda: 12.9, python: [3.11, 3.12, 3.13], torch: [2.15, 2.16]}
 
   - {provider: source, system: [x86cpu, armcpu], cuda: 12.9, python: *pythons, torch: [2.6, 2.8, 2.10, 2.13]}
   - {provider: source, system: x86gpu, cuda: [12.9, 13.0], python: *pythons, torch: [2.10, 2.13]}
@@ -144,8 +154,11 @@ rules:
   - {match: {torch: 2.8}, variant: {pytorch_version: 2.8.0}}
   - {match: {torch: 2.9}, variant: {pytorch_version: 2.9.1}}
   - {match: {torch: 2.10}, variant: {pytorch_version: 2.10.0}}
+  - {match: {torch: 2.12}, variant: {pytorch_version: 2.12.1}}
   - {match: {torch: 2.13}, variant: {pytorch_version: 2.13.0}}
   - {match: {torch: 2.14}, variant: {pytorch_version: 2.14.1}}
+  - {match: {torch: 2.15}, variant: {pytorch_version: 2.15.0}}
+  - {match: {torch: 2.16}, variant: {pytorch_version: 2.16.0}}
 
   # conda-forge's build strings start with the CUDA version and the BLAS; "generic" is OpenBLAS.
   - {match: {system: x86cpu}, variant: {pytorch_build: cpu_mkl_*}}

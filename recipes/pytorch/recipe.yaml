@@ -152,7 +152,8 @@ requirements:
           else: libopenblas
     - if: not compiled and wheel_libraries and wheel_cuda_libraries
       then:
-        - cuda-version ${{ cuda_version | split(".") | first }}.*
+        # As recipes/ucx has it.
+        - cuda-version ${{ cuda_version | split(".") | first if arm_variant_type == "tegra" else cuda_version }}.*
         - cusparselt
         - libcudss
         - if: arm_variant_type != "none"

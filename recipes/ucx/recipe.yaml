@@ -51,7 +51,11 @@ requirements:
     - if: gpu and toolkit == "conda"
       then: cuda-cudart
   run_constraints:
-    - ${{ pin_compatible("cuda-version", lower_bound="x", upper_bound="x") }}
+    # A later CUDA 13 may be more than the driver serves, and is not what the tests ran on.
+    # Beside a Jetson's own toolkit, conda-forge's few CUDA packages are for 12.9 or nothing.
+    - if: gpu and (toolkit == "conda" or arm_variant_type != "tegra")
+      then: cuda-version ${{ cuda_version }}.*
+      else: cuda-version ${{ cuda_version | split(".") | first }}.*
     # All our other packages pin this one, so this is what lets users select a system.
     - mpiforge-system * ${{ system }}
   ignore_run_exports:

@@ -1,5 +1,6 @@
 """The built-in matrix and recipes, rendered by the real builder."""
 
+import json
 import subprocess
 import sys
 import zipfile
@@ -7,8 +8,10 @@ import zipfile
 import pytest
 from forge import REPOSITORY, TARGET
 
-from mpiforge.base import conda
+from mpiforge.base import conda, tools
 from mpiforge.config.variants import load_config
+from mpiforge.errors import InputError
+from mpiforge.machine import toolkit
 from mpiforge.machine.detection import virtual_packages_for
 from mpiforge.machine.selection import select_targets
 from mpiforge.planning.packages import locked_specs
@@ -145,3 +148,49 @@ def test_the_example_variant_file_is_what_render_writes(forge):
     forge.use_real_recipes()
     rendered = forge.run("render", "--sources", "upstream", "--output", "-").stdout
     assert rendered == (REPOSITORY / "examples/variant.yaml").read_text()
+
+
+def constraints_of(forge, package, target):
+    forge.run("render", "--target", target, "--sources", "upstream", "--output", "variant.yaml")
+    builder = tools.provision("rattler-build", forge.root / "cache")
+    command = [builder, "build", "--render-only", "--variant-config", forge.root / "variant.yaml"]
+    command += ["--recipe", REPOSITORY / "recipes" / package, "--output-dir", forge.root]
+    [output] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return output["recipe"]["requirements"]["run_constraints"]
+
+
+def test_a_cuda_13_target_installs_the_release_that_it_was_built_with(forge):
+    forge.use_real_recipes()
+
+    def series_of_nvrtc(constraints):
+        specs = ["cuda-nvrtc 13.*"]
+        solved = conda.solve(specs, ["conda-forge"], "linux-64", {}, constraints=constraints)
+        return next(str(r.version)[:4] for r in solved if r.name.normalized == "cuda-nvrtc")
+
+    assert series_of_nvrtc([]) != "13.0"
+    assert series_of_nvrtc(constraints_of(forge, "ucx", "x86gpu-cu130-py312-torch2.13")) == "13.0"
+
+
+def test_jetpack_7_2s_toolkit_has_targets_and_the_refusal_leads_to_them(steps, tmp_path):
+    headers = tmp_path / "targets/sbsa-linux/include"
+    headers.mkdir(parents=True)
+    (headers / "cuda.h").write_text("#define CUDA_VERSION 13020\n")
+
+    def check(target):
+        package = steps[target]["ucx"].package
+        assert package.recipe.variant["toolkit"] == "system"
+        toolkit.check({**package.recipe.variant, "cuda_home": str(tmp_path)}, package.target)
+
+    with pytest.raises(InputError, match=r"mpiforge targets 'jp7-cu132-\*'"):
+        check("jp7-cu130-py312-torch2.9")
+    for series in ("2.13", "2.16"):
+        check(f"jp7-cu132-py312-torch{series}")
+
+
+@pytest.mark.parametrize(("version", "is_patched"), [("5.0.8", True), ("5.0.11", False)])
+def test_open_mpi_is_patched_for_arm_until_upstream_is(shared_cache, tmp_path, version, is_patched):
+    chosen = {"sources": "upstream", "source_versions": {"openmpi": version}}
+    settings, config = Settings(cache=shared_cache, channel=tmp_path, **chosen), load_config()
+    targets = select_targets(settings, config, ["jp6-cu129-py312-torch2.10"])
+    [source] = resolve(settings, config, targets, ["openmpi"]).packages[-1].recipe.sources
+    assert ("patches/order-atomics.patch" in source["patches"]) == is_patched

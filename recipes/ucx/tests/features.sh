@@ -37,6 +37,8 @@ if [[ ! -r /dev/nvidiactl && ! -r /dev/nvmap && ! -r /dev/dxg ]]; then
     exit 1
   fi
   echo "skipped the CUDA transport: this user sees no GPU"
+elif [[ -z ${CUDA_VISIBLE_DEVICES-unset} ]]; then
+  echo "skipped the CUDA transport: the GPU is hidden"
 elif [[ $GPU == false || $(uname -m) != "$MACHINE" ]]; then
   echo "skipped the CUDA transport: this package is not for this machine's GPU"
 elif grep -E '(libcuda|libnvidia-ml)\.so.*not found' <(ldd "$PREFIX/lib/ucx/libuct_cuda.so"); then
