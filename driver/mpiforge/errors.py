@@ -33,6 +33,14 @@ class StepError(MpiforgeError):
     """A package's build or tests failed."""
 
 
+class PackageError(StepError):
+    """The same, where it would fail for every target that shares that package."""
+
+    def __init__(self, cause: StepError, fingerprint: str) -> None:
+        super().__init__(cause.summary, *cause.details)
+        self.fingerprint = fingerprint
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known word, or else all of them."""
     choices = sorted(set(known))

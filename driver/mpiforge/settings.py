@@ -3,11 +3,16 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the data inside the package; a checkout has it at the top.
 DATA = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent.parent
+
+
+def project_version() -> str:
+    return metadata.version("mpiforge")
 
 
 def user_caches() -> Path:
@@ -35,6 +40,7 @@ class Settings:
     refresh: bool = False
     builder: str = "rattler-build"
     jobs: int | None = None
+    no_gpu_tests: bool = False
     cache: Path = field(default_factory=default_cache)
     logs: Path = Path("build/logs")
 

@@ -6,10 +6,12 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from forge import OTHER_PYTHON, TARGET, installed
 
+import pytorch_mpi.version
 from mpiforge.base import tools
 from mpiforge.cli.commands import mpiforge
 
@@ -255,3 +257,40 @@ def test_progress_is_live_in_a_terminal_and_plain_elsewhere(forge):
     os.close(screen)
     process.communicate()
     assert re.search(rb"build app 1.0 \(0:\d\d\)  \S*halfway there", shown)
+
+
+def test_a_build_shows_the_projects_one_version(forge):
+    forge.recipe("app")
+    version = forge.run("--version").stdout.split()[-1]
+    assert version == pytorch_mpi.version.PROJECT
+    done = forge.run("build", "--json")
+    assert [(r["version"], r["mpiforge"]) for r in json.loads(done.stdout)] == [("1.0", version)]
+    assert f"is ready (tested, mpiforge {version})" in done.stderr
+    log = (forge.root / f"build/logs/{TARGET}/app.log").read_text()
+    assert log.startswith(f"mpiforge {version}: build app 1.0 for {TARGET}\n")
+
+
+def test_the_matrix_goes_on_past_failures_and_builds_a_broken_package_once(forge):
+    tries = forge.root / "tries"
+    forge.recipe("low", script=f"echo ${{{{ torch_series }}}} | tee -a {tries} | grep -vx 2.10")
+    forge.recipe("app", needs=["low"], script="echo ${{ python }}")
+    forge.variants(
+        systems={"other": {"platform": "linux-64"}},
+        matrix=[{"system": "other", "cuda": "12.9", "python": "3.12", "torch": "2.13"}],
+        rules=[
+            {"match": {"system": "other"}, "variant": {"toolkit": "system", "cuda_home": "/no"}}
+        ],
+    )
+    forge.recipe("kit", script="echo ${{ toolkit }} ${{ cuda_home }}")
+    globs = ("x86cpu-cu129-py31[12]-torch2.10", "other-*", TARGET)
+    done = forge.run("matrix", *globs, status=1)
+    assert [re.split(r"  +", line) for line in done.stderr.splitlines()[-5:]] == [
+        ["target", "result", "reason"],
+        ["x86cpu-cu129-py311-torch2.10", "failed", "low 1.0 failed to build"],
+        ["x86cpu-cu129-py312-torch2.10", "failed", "low 1.0 failed to build"],
+        ["other-cu129-py312-torch2.13", "unavailable", mock.ANY],
+        [TARGET, "tested", "-"],
+    ]
+    assert tries.read_text().split() == ["2.10", "2.13"]
+    assert [row["result"] for row in forge.json("matrix", *globs[1:])] == ["unavailable", "tested"]
+    forge.run("matrix", "other-*", status=1)

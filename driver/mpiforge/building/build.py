@@ -11,11 +11,11 @@ from mpiforge.base import files
 from mpiforge.building.workspace import Workspace, check_can_build, open_workspace
 from mpiforge.channel import Channel, Record, mirror, package_cache
 from mpiforge.config import Config, Target
-from mpiforge.errors import MpiforgeError
+from mpiforge.errors import MpiforgeError, PackageError, StepError
 from mpiforge.planning.plan import Plan, Step, plan
 from mpiforge.planning.resolve import resolve
 from mpiforge.remote.store import ReadableChannel
-from mpiforge.settings import Settings
+from mpiforge.settings import Settings, project_version
 
 
 def build(
@@ -52,7 +52,10 @@ def execute(planned: Plan, workspace: Workspace, channel: Channel) -> Plan:
         stem = step.record.stem
         if step.action == "build":
             workspace.prepare(step, channel, [finished[record.stem] for record in step.needs])
-            finished[stem] = _build_one(step, workspace, channel, upcoming.get(stem))
+            try:
+                finished[stem] = _build_one(step, workspace, channel, upcoming.get(stem))
+            except StepError as error:
+                raise PackageError(error, step.record.fingerprint) from None
         finished.setdefault(stem, step.record)
         if step.published_in and not channel.path_of(step.record).exists():
             _download(step.record, step.published_in, channel, workspace.root / "tmp")
@@ -73,6 +76,7 @@ def _build_one(step: Step, workspace: Workspace, channel: Channel, upcoming: Ste
         level=workspace.test(step, package),
         sha256=files.sha256(package),
         builder=workspace.settings.builder,
+        mpiforge=project_version(),
         built_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
     )
     channel.promote(package, record)

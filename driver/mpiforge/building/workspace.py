@@ -11,6 +11,7 @@ from mpiforge.audit.run import audit
 from mpiforge.base import conda, files, tools
 from mpiforge.base.process import Command
 from mpiforge.building import builders, emulation, prefetch, preflight, staging
+from mpiforge.building.gpu_tests import GpuTests
 from mpiforge.building.logs import Log
 from mpiforge.channel import Channel, Record
 from mpiforge.config import Config, Target
@@ -21,10 +22,8 @@ from mpiforge.planning import source_cache
 from mpiforge.planning.plan import Step
 from mpiforge.progress import ShowLine
 from mpiforge.recipes.resources import in_words
-from mpiforge.settings import Settings
+from mpiforge.settings import Settings, project_version
 
-# A test section prints this line once it has used a GPU.
-_GPU_MARK = "mpiforge: tested on a GPU"
 # The builder's prefixes are 255 characters long, and its own folders need their share.
 _MAX_CACHE_PATH = 120
 _MAX_FINDINGS = 10
@@ -48,6 +47,7 @@ class Workspace:
     lock: int
     settings: Settings
     config: Config
+    gpu_tests: GpuTests
 
     def stage(self, step: Step) -> None:
         preflight.check(step.package, self.settings)
@@ -129,10 +129,9 @@ class Workspace:
         )
         log = Log(self.log_path(step))
         jobs = self.settings.jobs or capacity.measure().cores
-        self._run_builder("test", step, command, log, jobs)
-        if not step.target.is_native:
-            return "emulated"
-        return "gpu-tested" if _GPU_MARK in log.lines() else "tested"
+        with self.gpu_tests.naming_the_way_past(step.target):
+            self._run_builder("test", step, command, log, jobs)
+        return self.gpu_tests.level(log.lines()) if step.target.is_native else "emulated"
 
     def finish(self, step: Step) -> None:
         """Free the space. After a failure it is kept instead, for a look inside."""
@@ -165,11 +164,12 @@ class Workspace:
         watch: ShowLine = lambda line: None,
     ) -> None:
         virtual = virtual_packages_for(step.target)
+        first = self.gpu_tests.for_builder(self.root) if action == "test" else []
         env = {
             **tools.BUILDER_ENVIRONMENT,
             **{f"CONDA_OVERRIDE_{key.strip('_').upper()}": v for key, v in virtual.items()},
             # The builder's own helpers, such as patchelf, lie beside it.
-            "PATH": f"{os.getenv('PATH', os.defpath)}:{self._builder().parent}",
+            "PATH": ":".join([*first, os.getenv("PATH", os.defpath), str(self._builder().parent)]),
             # Test environments go here, where the next build clears what a killed one left.
             "TMPDIR": str(self.root / "tmp"),
             "CPU_COUNT": str(jobs),
@@ -178,6 +178,7 @@ class Workspace:
         if not step.target.is_native:
             qemu = tools.provision("qemu-execve-aarch64", self.settings.cache)
             command = emulation.wrap(command, step.target, qemu, self.root)
+        log.write(f"mpiforge {project_version()}: {action} {step.title} for {step.target.id}")
         with progress.step(f"{action} {step.title}") as show:
 
             def read(line: str) -> None:
@@ -227,4 +228,4 @@ def open_workspace(settings: Settings, config: Config) -> Iterator[Workspace]:
         (root / "tmp").mkdir()
         if advice := power.advice():
             progress.warn(advice)
-        yield Workspace(root, lock, settings, config)
+        yield Workspace(root, lock, settings, config, GpuTests.choose(settings))

@@ -53,6 +53,8 @@ class Record:
     level: str = "rendered"
     sha256: str = ""
     builder: str = ""
+    # The version that built it. Records before 0.2.0 lack it.
+    mpiforge: str = ""
     built_at: str = ""
     # From the package, when it is published.
     summary: str = ""

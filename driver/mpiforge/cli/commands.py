@@ -12,6 +12,7 @@ from mpiforge import progress
 from mpiforge.audit import run as auditing
 from mpiforge.base import archives
 from mpiforge.building import build as building
+from mpiforge.building.matrix import build_each
 from mpiforge.building.retest import retest
 from mpiforge.building.workspace import check_can_build, open_workspace
 from mpiforge.channel import Channel, instructions
@@ -28,7 +29,7 @@ from mpiforge.planning.plan import plan
 from mpiforge.planning.resolve import resolve
 from mpiforge.planning.source_cache import cached_path
 from mpiforge.recipes.rendering import variant_text
-from mpiforge.settings import Settings
+from mpiforge.settings import Settings, project_version
 
 
 @click.group(cls=options.Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -88,10 +89,28 @@ def build(settings: Settings, config: Config, packages: tuple[str, ...]) -> None
     for target in dict.fromkeys(step.target.id for step in built.steps):
         own = built.records_of(target)
         specs = instructions.specs(own, everything)
-        display.say(f"\n{target} is ready ({lowest_level(own)}). Install it with:")
+        ready = f"{target} is ready ({lowest_level(own)}, mpiforge {project_version()})"
+        display.say(f"\n{ready}. Install it with:")
         display.say(f"  {_own_install_line(settings, target, specs)}")
         display.say(f"or with conda. {instructions.CHANNEL_ORDER}")
         display.say(f"  {_conda_install_line(settings.channel, config.channels, specs)}")
+
+
+@mpiforge.command()
+@click.argument("globs", nargs=-1, metavar="[GLOB]...")
+def matrix(settings: Settings, config: Config, globs: tuple[str, ...]) -> int:
+    """Build and test many targets, going on past failures, and end with a table.
+
+    By default these are all targets for this kind of CPU.
+    """
+    named = globs or settings.targets
+    chosen = select_targets(replace(settings, targets=named), config, ["*"])
+    outcomes = list(build_each(settings, config, [t for t in chosen if named or t.is_native]))
+    rows = [asdict(outcome) for outcome in outcomes]
+    if not display.result(rows):
+        display.table(rows)
+    results = {outcome.result for outcome in outcomes}
+    return int("failed" in results or results == {"unavailable"})
 
 
 def _own_install_line(settings: Settings, target: str, specs: Sequence[str]) -> str:

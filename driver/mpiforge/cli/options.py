@@ -121,6 +121,7 @@ _COMMON = (
         type=click.IntRange(min=1),
         help="Compilers at once; by default, what memory and cores allow.",
     ),
+    option("--no-gpu-tests", is_flag=True, help="Hide the GPU from the packages' tests."),
     option("--cache", type=_FOLDER, help="For sources, tools, ccache and scratch space."),
     option("--logs", type=_FOLDER, help="Where logs go; ./build/logs by default."),
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, on stdout."),

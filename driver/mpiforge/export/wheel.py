@@ -26,7 +26,7 @@ from mpiforge.machine.detection import virtual_packages_for
 from mpiforge.machine.selection import select_target, select_targets
 from mpiforge.planning.resolve import resolve
 from mpiforge.recipes.rendering import RenderedRecipe
-from mpiforge.settings import Settings
+from mpiforge.settings import Settings, project_version
 
 _TOOLS = ("ccache", "patchelf ==0.17.2", "pip", "wheel")
 # Takes the place of the build machine's path inside the carried files.
@@ -46,6 +46,7 @@ class Wheel:
             "target": self.target,
             "python": self.interpreter.python,
             "torch": self.interpreter.torch,
+            "mpiforge": project_version(),
             "carries": [record.to_json() for record in self.carries],
         }
 
@@ -260,7 +261,9 @@ class _Maker:
         lines = (f"import site; site.addsitedir({folder!a})\n" for folder in folders)
         (packages / "users_packages.pth").write_text("".join(lines))
         env = {"PATH": f"{venv / 'bin'}:{os.getenv('PATH', os.defpath)}"}
-        self._run(f"test {made.name}", ["sh", "-c", self.rules.test], env, self.root / "recipe")
+        env |= self.workspace.gpu_tests.variables
+        with self.workspace.gpu_tests.naming_the_way_past(self.target):
+            self._run(f"test {made.name}", ["sh", "-c", self.rules.test], env, self.root / "recipe")
 
     def _with_tools(self) -> dict[str, str]:
         """Lend the user's Python our build tools, which are pure Python, without installing any."""
