@@ -65,6 +65,10 @@ target_link_libraries(_C PRIVATE pytorch MPI::MPI_CXX Threads::Threads zstd ${CM
 # PyTorch's libraries are loaded before ours, but an MPI outside the system's folders is not.
 set_target_properties(_C PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 
-file(CONFIGURE OUTPUT built_for.txt CONTENT "${PYTORCH_VERSION}\n${PYTORCH_GIT_VERSION}\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/transports/transport.hpp)
+first_match(declaration csrc/transports/transport.hpp "kWireProtocol = ")
+string(REGEX REPLACE ".* = ([0-9]+).*" "\\1" wire_protocol "${declaration}")
+file(CONFIGURE OUTPUT built_for.txt
+     CONTENT "${PYTORCH_VERSION}\n${PYTORCH_GIT_VERSION}\n${wire_protocol}\n")
 install(TARGETS _C DESTINATION pytorch_mpi)
 install(FILES "${CMAKE_CURRENT_BINARY_DIR}/built_for.txt" DESTINATION pytorch_mpi)

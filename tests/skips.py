@@ -12,8 +12,10 @@ EXPECTED = (
     "the test-mixed task runs it, with a second environment",
     # Some tests are for later versions of PyTorch than the environment's.
     "dist.gather_single came with PyTorch 2.14",
+    "a dump can name a backend from PyTorch 2.16 on",
     "PyTorch 2.6 can abort only NCCL",
     "this PyTorch has no analyser",
+    "this PyTorch has its own NCCL",
     "this PyTorch's groups have no set_timeout",
 )
 

@@ -45,6 +45,7 @@ endfunction()
 set(c10d "${PYTORCH_INCLUDE_DIR}/torch/csrc/distributed/c10d")
 define_if_found(PYTORCH_MPI_HAS_STORE_QUEUES "${c10d}/Store.hpp" "queuePush")
 define_if_found(PYTORCH_MPI_HAS_STORE_LIST_KEYS "${c10d}/Store.hpp" "listKeys")
+define_if_found(PYTORCH_MPI_HAS_STORE_WITHOUT_LIBUV "${c10d}/TCPStore.hpp" "whether to use .* libUV")
 define_if_found(_GLIBCXX_USE_CXX11_ABI "${PYTORCH_c10_LIBRARY}" "^_ZN3c10.*__cxx11")
 target_compile_definitions(pytorch INTERFACE USE_DISTRIBUTED)
 

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <type_traits>
 
@@ -34,6 +35,13 @@ using PreMultiplier = c10d::NCCLPreMulSumSupplement;
 
 // Only the libuv store has queues. Before those, it could not take a socket that already listens.
 constexpr bool kStorePrefersLibuv = PYTORCH_MPI_HAS_STORE_QUEUES;
+
+// From 2.16 on there is no other store, and asking for one draws a warning.
+inline void avoid_libuv([[maybe_unused]] c10d::TCPStoreOptions& options) {
+#if PYTORCH_MPI_HAS_STORE_WITHOUT_LIBUV
+  options.useLibUV = false;
+#endif
+}
 
 // Forwards the parts of a store's interface that only some versions have.
 class ForwardingStore : public c10d::Store {

@@ -7,20 +7,41 @@ import warnings
 
 __all__ = ["register"]
 
+_is_registered = False
+
 
 def register() -> None:
     """Make "mpi" this package's backend. It starts no MPI and loads no compiled code.
 
     `import torch` calls this, unless TORCH_DEVICE_BACKEND_AUTOLOAD is 0.
     """
+    global _is_registered
     try:
-        from pytorch_mpi import settings, torch_compat
+        import torch.distributed as dist
 
-        if not settings.wants_builtin_backend():
-            torch_compat.install()
+        from pytorch_mpi import settings
+
+        if dist.is_available() and not (_is_registered or settings.wants_builtin_backend()):
+            _is_registered = True
+            _install()
     except Exception as error:  # Whatever it is, it must not make `import torch` fail.
         warnings.warn(
-            f"pytorch-mpi does not fit this PyTorch ({error!r}), so its mpi backend is missing. "
-            "Reinstall pytorch-mpi for this PyTorch, or uninstall it.",
+            f"pytorch-mpi is damaged ({error!r}), so its mpi backend is missing. Reinstall it.",
             stacklevel=2,
         )
+
+
+def _install() -> None:
+    """Where the backend does not fit, only a program that asks for it gets to hear of that."""
+    from pytorch_mpi import extension, patching
+
+    if not (reason := extension.unavailable_reason()):
+        try:
+            from pytorch_mpi import torch_compat
+
+            return torch_compat.install()
+        except Exception as error:
+            reason = extension.explain_misfit(repr(error))
+    from pytorch_mpi import refusal
+
+    patching.apply(refusal.patches(reason))

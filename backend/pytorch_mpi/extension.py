@@ -1,12 +1,11 @@
-"""Loads the compiled extension, but only into the PyTorch that it was built for."""
+"""Loads the compiled extension, but only into a PyTorch that the backend fits."""
 
 import importlib
-from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from pytorch_mpi import mpi_installation
+from pytorch_mpi import private_names, version
 
 _REMEDY = (
     "Reinstall it for this PyTorch: `conda install pytorch-mpi` from a channel built for it, or "
@@ -15,21 +14,30 @@ _REMEDY = (
 
 
 def unavailable_reason() -> str | None:
-    """Say why loading the extension would be unsafe, if it would."""
-    try:
-        built_for = Path(__file__).with_name("built_for.txt").read_text().splitlines()
-    except OSError:
+    """Say why using the backend would be unsafe, if it would."""
+    if not (build := version.read_build()):
         return f"pytorch-mpi's compiled part is missing. {_REMEDY}"
+    built_for = [build.torch, build.torch_revision]
     running = [torch.version.__version__, torch.version.git_version]
-    if built_for == running:
-        return None
+    if built_for != running:
+        return (
+            f"pytorch-mpi was built for PyTorch {_describe(built_for)}, "
+            f"but this is PyTorch {_describe(running)}. {_REMEDY}"
+        )
+    missing = private_names.find_missing()
+    return missing and explain_misfit(f"it lacks {missing}")
+
+
+def explain_misfit(cause: str) -> str:
     return (
-        f"pytorch-mpi was built for PyTorch {_describe(built_for)}, "
-        f"but this is PyTorch {_describe(running)}. {_REMEDY}"
+        f"pytorch-mpi {version.PROJECT} does not fit PyTorch {torch.version.__version__}: {cause}. "
+        "Update mpiforge and build again, or install an earlier PyTorch."
     )
 
 
 def load() -> ModuleType:
+    from pytorch_mpi import mpi_installation
+
     if reason := unavailable_reason():
         raise RuntimeError(reason)
     try:

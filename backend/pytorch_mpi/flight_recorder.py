@@ -3,12 +3,14 @@
 import json
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from pytorch_mpi.patching import Patch
 
 Dump = dict[str, Any]
 
@@ -19,13 +21,16 @@ _FALSE = ("0", "n", "no", "f", "false")
 _native: ModuleType | None = None
 
 
-def install() -> None:
+def patches() -> Iterator[Patch]:
     """A PyTorch without the first two gets them. NCCL's exist only where NCCL does."""
-    c10d = torch._C._distributed_c10d
+    bindings, c10d = torch._C._distributed_c10d, torch.distributed.distributed_c10d
     for name in ("_dump_fr_trace", "_dump_nccl_trace"):
-        if name == "_dump_fr_trace" or hasattr(c10d, name):
-            setattr(c10d, name, _as_pickle(getattr(c10d, name, None)))
-            setattr(c10d, f"{name}_json", _as_json(getattr(c10d, f"{name}_json", None)))
+        if name == "_dump_fr_trace" or hasattr(bindings, name):
+            for each, adding_ours in ((name, _as_pickle), (f"{name}_json", _as_json)):
+                yield Patch(bindings, each, adding_ours(getattr(bindings, each, None)))
+    # Later releases record the calls of every backend that is not listed there.
+    if listed := getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None):
+        yield Patch(c10d, "_FR_SELF_RECORDING_BACKENDS", listed | {"mpi"})
 
 
 def start(native: ModuleType) -> None:
@@ -55,8 +60,11 @@ def _as_pickle(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
         includeCollectives: bool | None = None,
         includeStackTraces: bool | None = None,
         onlyActive: bool | None = None,
+        *more: Any,
+        **named: Any,
     ) -> bytes:
-        theirs = original(includeCollectives, includeStackTraces, onlyActive) if original else None
+        flags = includeCollectives, includeStackTraces, onlyActive
+        theirs = original(*flags, *more, **named) if original else None
         if theirs and not _native:
             return theirs
         whole = pickle.loads(theirs) if theirs else {}
@@ -66,8 +74,13 @@ def _as_pickle(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
 
 
 def _as_json(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
-    def dump(includeCollectives: bool | None = None, onlyActive: bool | None = None) -> bytes:
-        theirs = original(includeCollectives, onlyActive) if original else None
+    def dump(
+        includeCollectives: bool | None = None,
+        onlyActive: bool | None = None,
+        *more: Any,
+        **named: Any,
+    ) -> bytes:
+        theirs = original(includeCollectives, onlyActive, *more, **named) if original else None
         if theirs and not _native:
             return theirs
         whole = json.loads(theirs) if theirs else {}

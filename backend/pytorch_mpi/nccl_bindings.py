@@ -3,12 +3,14 @@
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from pytorch_mpi.patching import Patch
 
 # The first with bfloat16, AVG and PREMUL_SUM. Libraries take a later one to promise more.
 _NCCL_VERSION = (2, 11, 4)
@@ -64,19 +66,19 @@ class ProcessGroupNCCL:
         )
 
 
-def install(is_nccl_available: Callable[[], bool]) -> None:
+def patches(is_nccl_available: Callable[[], bool]) -> Iterator[Patch]:
     bindings = torch._C._distributed_c10d
     for module in (bindings, dist, dist.distributed_c10d):
-        module.ProcessGroupNCCL = ProcessGroupNCCL
+        yield Patch(module, "ProcessGroupNCCL", ProcessGroupNCCL)
     if not hasattr(bindings, "_hash_tensors"):
-        bindings._hash_tensors = _hash_tensors
+        yield Patch(bindings, "_hash_tensors", _hash_tensors)
     original = torch.cuda.nccl.version
 
     @functools.wraps(original)
     def version() -> Any:
         return _NCCL_VERSION if is_nccl_available() else original()
 
-    torch.cuda.nccl.version = version
+    yield Patch(torch.cuda.nccl, "version", version)
 
 
 def _hash_tensors(tensors: Iterable[torch.Tensor]) -> int:

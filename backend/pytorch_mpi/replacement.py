@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from pytorch_mpi import jetson, settings
+from pytorch_mpi.patching import Patch
 
 _HAS_NCCL = dist.is_available() and dist.is_nccl_available()
 
@@ -18,6 +20,11 @@ class NamedBackends(NamedTuple):
 
     cpu: str = "mpi"
     accelerator: str = "mpi"
+
+
+def backends_in(spelling: object) -> set[str]:
+    """Return {"gloo", "mpi"} for "cpu:gloo,cuda:mpi"."""
+    return {part.rpartition(":")[2] for part in str(spelling).lower().split(",")}
 
 
 def named_backends(backend: str | None) -> NamedBackends:
@@ -63,13 +70,13 @@ def is_nccl_available() -> bool:
     return _HAS_NCCL or "nccl" in (_announced if chosen is None else chosen)
 
 
-def fill_in_for_nccl() -> None:
+def fill_in_for_nccl() -> Iterator[Patch]:
     """Give a PyTorch without NCCL what programs use once they believe that it has that."""
     if _HAS_NCCL or os.environ.get("PYTORCH_MPI_REPLACES", "").strip().lower() == "none":
         return
     from pytorch_mpi import nccl_bindings
 
-    nccl_bindings.install(is_nccl_available)
+    yield from nccl_bindings.patches(is_nccl_available)
 
 
 def _parts(backend: str | None) -> list[tuple[str, str, str]]:

@@ -9,9 +9,8 @@ Every `import torch` imports this, so it imports what only a job needs where tha
 
 import atexit
 import functools
-import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
@@ -20,18 +19,11 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import batches, flight_recorder, replacement
+from pytorch_mpi import batches, flight_recorder, patching, replacement
+from pytorch_mpi.patching import Arguments, Patch, Proceed, wrap
+from pytorch_mpi.replacement import backends_in
 
 _ORDINARY_SPELLING = "cpu:mpi"
-_MODULES_WITH_COPIES = (
-    "torch.distributed",
-    "torch.distributed.distributed_c10d",
-    "torch.distributed.device_mesh",
-)
-
-# A call's arguments by name, with defaults filled in.
-Arguments = dict[str, Any]
-Original = Callable[..., Any]
 
 _new_group_options: ContextVar[tuple[timedelta, replacement.NamedBackends]] = ContextVar(
     "pytorch_mpi_new_group_options"
@@ -60,38 +52,39 @@ def is_mpi_available() -> bool:
 
 
 def install() -> None:
-    if not dist.is_available() or dist.is_mpi_available is is_mpi_available:
-        return
-    c10d = dist.distributed_c10d
-    # Collected first, so that a PyTorch that lacks one of them is left as it was.
-    replacements = {
-        "init_process_group": _wrap(c10d.init_process_group, _init_process_group),
-        "_new_group_with_tag": _wrap(c10d._new_group_with_tag, _new_group),
-        "_new_process_group_helper": _wrap(c10d._new_process_group_helper, _make_group),
-        "_create_process_group_wrapper": _wrap(c10d._create_process_group_wrapper, _debug_wrapper),
-        "split_group": _wrap(c10d.split_group, _split_group),
-        "_set_pg_timeout": _wrap(c10d._set_pg_timeout, _set_timeout),
-        "batch_isend_irecv": batches.wrap(c10d.batch_isend_irecv),
-        "is_mpi_available": is_mpi_available,
-        "is_nccl_available": replacement.is_nccl_available,
-    }
-    if hasattr(c10d, "_shutdown_backend"):  # PyTorch 2.6 shuts down and aborts only NCCL.
-        replacements["_shutdown_backend"] = _wrap(c10d._shutdown_backend, _shut_down)
-        replacements["_abort_process_group"] = _wrap(c10d._abort_process_group, _abort)
-    replacement.fill_in_for_nccl()
-    flight_recorder.install()
-    dist.ProcessGroup._get_sequence_number_for_group = _asking_ours_first(
-        dist.ProcessGroup._get_sequence_number_for_group
-    )
-    ddp = torch.nn.parallel.DistributedDataParallel
-    ddp._check_comm_hook = _wrap(ddp._check_comm_hook, _check_comm_hook)
-    for module in filter(None, map(sys.modules.get, _MODULES_WITH_COPIES)):
-        for name, function in replacements.items():
-            if name in vars(module):
-                setattr(module, name, function)
-    c10d.ProcessGroupMPI = ProcessGroupMPI
+    patching.apply(_patches())
     # Registered this early, it runs after the program's own handlers, which may still communicate.
     atexit.register(_prepare_for_exit)
+
+
+def _patches() -> Iterator[Patch]:
+    """private_names.py lists what these rely on."""
+    c10d = dist.distributed_c10d
+    wrappers = {
+        "init_process_group": _init_process_group,
+        "_new_group_with_tag": _new_group,
+        "_new_process_group_helper": _make_group,
+        "_create_process_group_wrapper": _debug_wrapper,
+        "split_group": _split_group,
+        "_set_pg_timeout": _set_timeout,
+    }
+    if hasattr(c10d, "_shutdown_backend"):  # PyTorch 2.6 shuts down and aborts only NCCL.
+        wrappers |= {"_shutdown_backend": _shut_down, "_abort_process_group": _abort}
+    yield from patching.in_distributed(
+        {name: wrap(getattr(c10d, name), wrapper) for name, wrapper in wrappers.items()}
+        | {
+            "batch_isend_irecv": batches.wrap(c10d.batch_isend_irecv),
+            "is_mpi_available": is_mpi_available,
+            "is_nccl_available": replacement.is_nccl_available,
+        }
+    )
+    yield Patch(c10d, "ProcessGroupMPI", ProcessGroupMPI)
+    yield from replacement.fill_in_for_nccl()
+    yield from flight_recorder.patches()
+    sequence_number = _asking_ours_first(dist.ProcessGroup._get_sequence_number_for_group)
+    yield Patch(dist.ProcessGroup, "_get_sequence_number_for_group", sequence_number)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    yield Patch(ddp, "_check_comm_hook", wrap(ddp._check_comm_hook, _check_comm_hook))
 
 
 def _prepare_for_exit() -> None:
@@ -99,22 +92,7 @@ def _prepare_for_exit() -> None:
         world.prepare_for_exit()
 
 
-def _wrap(original: Original, wrapper: Callable[[Original, Arguments], Any]) -> Original:
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(original).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return wrapper(original, bound.arguments)
-
-    return wrapped
-
-
-def _backends_in(spelling: object) -> set[str]:
-    """Return {"gloo", "mpi"} for "cpu:gloo,cuda:mpi"."""
-    return {part.rpartition(":")[2] for part in str(spelling).lower().split(",")}
-
-
-def _init_process_group(original: Original, call: Arguments) -> Any:
+def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
     from pytorch_mpi import joining, launcher_detection
 
     says_nothing = (
@@ -123,10 +101,10 @@ def _init_process_group(original: Original, call: Arguments) -> Any:
     if says_nothing and launcher_detection.only_mpi_can_connect():
         call["backend"] = "mpi"  # PyTorch's own choice would fail for want of RANK.
     if dist.is_initialized():
-        return original(**call)
+        return proceed()
     carrier = replacement.translate(call["backend"])
-    if "mpi" not in _backends_in(carrier or call["backend"]):
-        result = original(**call)
+    if "mpi" not in backends_in(carrier or call["backend"]):
+        result = proceed()
         if dist.get_rank() == 0:
             replacement.announce_other(call["backend"])
         return result
@@ -136,32 +114,32 @@ def _init_process_group(original: Original, call: Arguments) -> Any:
     dist.distributed_c10d._check_valid_timeout(call["timeout"])
     here, store = joining.for_default_group(call, is_replacement=bool(carrier))
     call.update(rank=here.rank, world_size=here.size, store=store, init_method=None)
-    if _backends_in(call["backend"]) == {"mpi"}:
+    if backends_in(call["backend"]) == {"mpi"}:
         call["backend"] = _ORDINARY_SPELLING
-    return original(**call)
+    return proceed()
 
 
-def _new_group(original: Original, call: Arguments) -> Any:
+def _new_group(proceed: Proceed, call: Arguments) -> Any:
     from pytorch_mpi import joining
 
     backend = call["backend"] or dist.get_backend()
-    if call["use_local_synchronization"] and _backends_in(backend) == {"mpi"}:
+    if call["use_local_synchronization"] and backends_in(backend) == {"mpi"}:
         call["backend"] = _ORDINARY_SPELLING
     if replacement.translate(backend):
         if call["use_local_synchronization"]:
             joining.require_all_for_the_first(call["ranks"])
         if call["timeout"] is None:
             call["timeout"] = dist.default_pg_timeout  # PyTorch would warn that it has no NCCL.
-    return original(**call)
+    return proceed()
 
 
-def _make_group(original: Original, call: Arguments) -> Any:
+def _make_group(proceed: Proceed, call: Arguments) -> Any:
     from pytorch_mpi import joining, world
 
     name, carrier = call["backend"], replacement.translate(call["backend"])
-    backends = _backends_in(carrier or name)
+    backends = backends_in(carrier or name)
     if "mpi" not in backends:
-        return original(**call)
+        return proceed()
 
     if not call["global_ranks_in_group"]:
         joining.require_own_job(call["group_rank"], call["group_size"], call["timeout"])
@@ -182,7 +160,7 @@ def _make_group(original: Original, call: Arguments) -> Any:
             call["backend_options"] = None
     token = _new_group_options.set((call["timeout"], replacement.named_backends(name)))
     try:
-        group, store = original(**call)
+        group, store = proceed()
     finally:
         _new_group_options.reset(token)
     if device and store is not None and "nccl" not in backends:
@@ -213,17 +191,17 @@ def _send_barriers_to_bound_devices() -> None:
     dist.ProcessGroup.barrier = barrier
 
 
-def _split_group(original: Original, call: Arguments) -> Any:
+def _split_group(proceed: Proceed, call: Arguments) -> Any:
     """PyTorch would ask for a device_id, which the program may well have given."""
     if any(map(_is_ours, _backends_of(call["parent_pg"] or dist.group.WORLD))):
         raise RuntimeError("The mpi backend does not support splitting. Use dist.new_group.")
-    return original(**call)
+    return proceed()
 
 
-def _debug_wrapper(original: Original, call: Arguments) -> Any:
+def _debug_wrapper(proceed: Proceed, call: Arguments) -> Any:
     """Leave ours unwrapped: it compares the ranks' calls itself, and allows uneven shapes."""
     backend = call["wrapped_pg"]
-    return backend if _is_ours(backend) else original(**call)
+    return backend if _is_ours(backend) else proceed()
 
 
 def _is_ours(backend: object) -> bool:
@@ -231,35 +209,36 @@ def _is_ours(backend: object) -> bool:
 
 
 def _backends_of(group: Any) -> list[Any]:
-    is_group = isinstance(group, dist.ProcessGroup)
+    """Return none before the extension is loaded, since none can then be ours."""
+    is_group = "pytorch_mpi._C" in sys.modules and isinstance(group, dist.ProcessGroup)
     return [group._get_backend(device) for device in group._device_types] if is_group else []
 
 
-def _set_timeout(original: Original, call: Arguments) -> Any:
+def _set_timeout(proceed: Proceed, call: Arguments) -> Any:
     """PyTorch sets it only for the backends that it knows."""
     backends = _backends_of(call["group"] or dist.group.WORLD)
     for backend in filter(_is_ours, backends):
         backend._set_default_timeout(call["timeout"])
-    return None if backends and all(map(_is_ours, backends)) else original(**call)
+    return None if backends and all(map(_is_ours, backends)) else proceed()
 
 
-def _shut_down(original: Original, call: Arguments) -> Any:
+def _shut_down(proceed: Proceed, call: Arguments) -> Any:
     for backend in filter(_is_ours, _backends_of(call["pg"])):
         backend._shutdown()
-    return original(**call)
+    return proceed()
 
 
-def _abort(original: Original, call: Arguments) -> Any:
+def _abort(proceed: Proceed, call: Arguments) -> Any:
     group, groups = call["group"] or dist.group.WORLD, dist.distributed_c10d._world.pg_map
     if group not in groups or not any(map(_is_ours, _backends_of(group))):
-        return original(**call)
+        return proceed()
     for each in groups if group is dist.group.WORLD else [group]:
         for backend in filter(_is_ours, _backends_of(each)):
             backend.abort()
     return dist.destroy_process_group(group)
 
 
-def _asking_ours_first(original: Original) -> Original:
+def _asking_ours_first(original: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch asks only the backends that it knows for their sequence number."""
 
     @functools.wraps(original)
@@ -272,9 +251,9 @@ def _asking_ours_first(original: Original) -> Original:
     return wrapped
 
 
-def _check_comm_hook(original: Original, call: Arguments) -> Any:
+def _check_comm_hook(proceed: Proceed, call: Arguments) -> Any:
     if not any(map(_is_ours, _backends_of(call["self"].process_group))):
-        return original(**call)
+        return proceed()
     from pytorch_mpi import quantization_hooks
 
     quantization_hooks.adapt()
@@ -283,7 +262,7 @@ def _check_comm_hook(original: Original, call: Arguments) -> Any:
     if getattr(hook, "__name__", "").startswith("bf16_compress"):
         call["hook"] = functools.update_wrapper(functools.partial(hook), hook)
         call["hook"].__name__ = "hook"
-    return original(**call)
+    return proceed()
 
 
 def _accept_this_accelerator() -> None:

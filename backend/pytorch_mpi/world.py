@@ -115,7 +115,7 @@ def is_available() -> bool:
     keeps_gloo = launcher_detection.unavailable_reason() and "gloo" not in (
         settings.replaces() or ()
     )
-    return not (keeps_gloo or extension.unavailable_reason())
+    return not keeps_gloo
 
 
 def join(timeout: timedelta, world_size: int = -1) -> World:

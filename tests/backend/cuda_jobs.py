@@ -25,7 +25,8 @@ with_kernels = [
 
 
 def variables(wait, **more):
-    return {**stand_in.VARIABLES, "PYTHONPATH": jobs.HERE, "PYTORCH_MPI_DEVICE_WAIT": wait, **more}
+    settings = {"PYTORCH_MPI_DEVICE_WAIT": wait, "PYTORCH_MPI_REPLACES": "auto"}
+    return {**stand_in.VARIABLES, "PYTHONPATH": jobs.HERE, **settings, **more}
 
 
 def on_ranks(count, wait, **more):

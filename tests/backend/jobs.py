@@ -9,7 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 HERE = Path(__file__).parent
+HAS_NCCL = hasattr(torch._C, "_nccl_version")
 # Generous: a loaded two-core machine must pass too.
 PATIENCE = 300
 
@@ -23,6 +26,8 @@ _SETTINGS = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # Many tests fail a call, and none is to write to the home.
     "PYTHONDONTWRITEBYTECODE": "",  # Without bytecode, every rank compiles torch again.
 }
+if HAS_NCCL:
+    _SETTINGS["PYTORCH_MPI_REPLACES"] = "nccl"  # As `auto` does where there is none.
 _FOREIGN = ("PYTORCH_MPI_", "MASTER_", "SLURM_", "TORCHELASTIC_", "RANK", "WORLD_SIZE")
 _PRELUDE = """\
 import os, sys, time

@@ -153,3 +153,14 @@ def test_nccl_is_replaced_on_a_jetson_and_left_alone_elsewhere(tmp_path, is_jets
     said = re.findall(r"(?:mpi|nccl) \d\.0", outcome.stdout)  # Gloo prints there too.
     assert said == (["mpi 2.0"] * 6 if is_jetson else ["nccl 1.0"] * 2)
     assert outcome.stderr.count("since NCCL does not work on a Jetson") == is_jetson
+
+
+def test_the_packages_own_test_puts_only_two_ranks_on_the_gpu():
+    recipe = jobs.HERE.parents[1] / "recipes/pytorch-mpi"
+    command = ["sh", "-c", 'cd "$0" && bash tests/four_ranks.sh', recipe]
+    outcome = jobs.finish(jobs.start(command, **cuda_jobs.variables("host"))).succeeded()
+    assert outcome.stdout.splitlines() == [
+        *["4 ranks have all-reduced on cpu"] * 3,
+        *["2 ranks have all-reduced on cuda"] * 2,
+        "mpiforge: tested on a GPU",
+    ]

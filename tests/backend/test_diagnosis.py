@@ -142,6 +142,17 @@ def test_pytorchs_dumps_have_our_calls_beside_gloos():
 
 
 @pytest.mark.ranks(2)
+def test_a_dump_that_names_our_backend_has_each_call_once():
+    if torch.__version__ < "2.16":
+        pytest.skip("a dump can name a backend from PyTorch 2.16 on")
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(3), group=group)
+    for name in ("mpi", "gloo"):
+        entries = json.loads(c10d._dump_fr_trace_json(backend=name))["entries"]
+        assert [e["process_group"][0] for e in entries].count(group.group_name) == 1
+
+
+@pytest.mark.ranks(2)
 def test_a_callbacks_collective_has_the_same_number_on_every_rank():
     """Rank 0 has queued a later call by the time its callback runs, and rank 1 has not."""
     group = dist.new_group()

@@ -54,7 +54,9 @@ def test_tensor_parallel_generation(tmp_path):
         AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(
             tmp_path / way / "my-llama"
         )
-    alone, job = run_guide(tmp_path, "generate.py")
+    # transformers warns so of the forms that it is about to remove.
+    strict = "error:Passing `tp_:FutureWarning"
+    alone, job = run_guide(tmp_path, "generate.py", PYTHONWARNINGS=strict)
     assert len(set(alone.split())) > 8
     assert job == alone
 

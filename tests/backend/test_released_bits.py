@@ -30,7 +30,11 @@ def own_values():
 
 def digest(dtype, group):
     values = own_values()
-    values = (torch.view_as_complex(values.view(-1, 2)) if dtype in COMPLEX else values).to(dtype)
+    if dtype in COMPLEX:
+        values = torch.view_as_complex(values.view(-1, 2))
+    elif dtype.itemsize < 4:
+        values = values.float()  # Before 2.16, PyTorch rounded twice like this by itself.
+    values = values.to(dtype)
     results = hashlib.sha256()
     # One step, two steps, and several pieces.
     for name, length in itertools.product(operations_for(dtype), (30, 30_000, len(values))):

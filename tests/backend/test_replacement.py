@@ -1,4 +1,4 @@
-"""Programs that name NCCL or Gloo, on a PyTorch without NCCL."""
+"""Programs that name NCCL or Gloo, where the backend takes their place."""
 
 import copy
 import pickle
@@ -12,7 +12,9 @@ import torch.distributed as dist
 from devices import open_device
 from test_network import run_behind_switch
 
-from pytorch_mpi import replacement
+from pytorch_mpi import jetson, replacement
+
+without_nccl = pytest.mark.skipif(jobs.HAS_NCCL, reason="this PyTorch has its own NCCL")
 
 RUN = [sys.executable, "-m", "pytorch_mpi", "run", "-n", "2"]
 DESCRIBE = """
@@ -28,6 +30,7 @@ def run(folder, launcher, source, **variables):
     return jobs.finish(jobs.start([*launcher, script], **variables))
 
 
+@without_nccl
 def test_which_backend_carries_each_name(tmp_path):
     source = """
         for setting in ("", "auto", "none", "gloo", " NCCL, gloo "):
@@ -69,6 +72,7 @@ def test_which_backend_carries_each_name(tmp_path):
 )
 def test_what_a_group_stands_in_for(monkeypatch, setting, backend, carrier, named):
     monkeypatch.setenv("PYTORCH_MPI_REPLACES", setting)
+    monkeypatch.setattr(jetson, "is_jetson", lambda: jobs.HAS_NCCL)
     assert replacement.translate(backend) == carrier
     assert replacement.named_backends(backend) == tuple(named.split())
 
@@ -78,6 +82,7 @@ def test_what_a_group_stands_in_for(monkeypatch, setting, backend, carrier, name
     [copy.copy, copy.deepcopy, lambda options: pickle.loads(pickle.dumps(options))],
     ids=["copy", "deepcopy", "pickle"],
 )
+@without_nccl
 def test_nccls_options_can_be_copied(duplicate):
     from torch._C._distributed_c10d import ProcessGroupNCCL
 
@@ -156,6 +161,7 @@ def test_a_command_that_makes_a_group_and_then_runs_its_script_as_a_child(tmp_pa
 
 
 @pytest.mark.extended
+@without_nccl
 def test_what_programs_ask_of_nccl(tmp_path):
     source = """
         import warnings
@@ -203,7 +209,7 @@ def test_run_says_which_backend_has_the_job(tmp_path, options, carrier, said):
         say(*describe()[:2], dist.is_nccl_available())
     """
     outcome = run(tmp_path, [*RUN, *options], source).succeeded()
-    assert outcome.lines == [f"gloo {carrier} {carrier == 'mpi'}"] * 2
+    assert outcome.lines == [f"gloo {carrier} {carrier == 'mpi' or jobs.HAS_NCCL}"] * 2
     assert outcome.stderr.count(said) == outcome.stderr.count("pytorch-mpi") == 1
 
 

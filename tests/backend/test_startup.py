@@ -1,13 +1,16 @@
 """Loading, launchers, settings, and living with mpi4py."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import jobs
 import pytest
+import torch
 
 from pytorch_mpi import launcher_detection, settings
+from pytorch_mpi.launch import protocol
 
 EXAMPLE = jobs.HERE.parents[1] / "examples" / "all_reduce.py"
 
@@ -176,3 +179,14 @@ def test_another_pytorch_still_imports_and_says_what_to_reinstall(tmp_path, line
     assert (available, outcome.stderr) == ("False", "")
     assert "1.2.3" in message.partition("but this is PyTorch")[0]
     assert "Reinstall it" in message
+
+
+def test_the_version_names_the_project_pytorch_and_the_protocols():
+    repository = jobs.HERE.parents[1]
+    project = re.search(r'(?m)^version = "(.*)"', (repository / "pyproject.toml").read_text())[1]
+    header = (repository / "backend/csrc/transports/transport.hpp").read_text()
+    wire = re.search(r"kWireProtocol = (\d+)", header)[1]
+    assert jobs.finish(jobs.start(["pytorch-mpi", "--version"])).succeeded().stdout == (
+        f"pytorch-mpi {project} (built for PyTorch {torch.__version__}, wire protocol {wire}, "
+        f"agent protocol {protocol.VERSION})\n"
+    )

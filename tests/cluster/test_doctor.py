@@ -62,6 +62,7 @@ def test_one_healthy_machine(node1):
     report = succeeded(node1.pytorch_mpi("doctor")).stdout
     assert re.search(r"all-reduce +right on 2 ranks over shared memory", report)
     assert re.search(r"CUDA-aware MPI +not tried", report)
+    assert report.startswith(succeeded(node1.pytorch_mpi("--version")).stdout)
     assert report.endswith("\nNo faults found.\n")
 
 
@@ -157,7 +158,11 @@ def test_a_login_that_hangs(cluster):
 def test_another_mpirun_first_on_path(cluster, node1):
     with node1.changed("mkdir /tmp/mpich; cp /bin/true /tmp/mpich/mpirun", "rm -r /tmp/mpich"):
         env = {"PATH": f"/tmp/mpich:{cluster.prefix}/bin:/usr/bin"}
-        assert_finds(cluster, "node1", "shadows ours: `mpirun` is /tmp/mpich", "Activate", env)
+        report = examine(node1, env=env)
+    [finding] = report["findings"]
+    assert (report["healthy"], finding["severity"]) == (True, "warning")
+    assert "shadows ours: `mpirun` is /tmp/mpich" in finding["cause"]
+    assert f"{cluster.prefix}/bin/mpirun" in finding["remedy"]
 
 
 def test_a_variable_that_leads_to_another_mpi(node1):

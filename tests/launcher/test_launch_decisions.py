@@ -1,6 +1,7 @@
 """The launcher's and the doctor's decisions, also for hardware that the test hosts lack."""
 
 import ipaddress
+import os
 import shlex
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytorch_mpi.doctor import mpi_libraries, trial_jobs
+from pytorch_mpi.doctor import mpi_libraries, probe, trial_jobs
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Report, sanitize
 from pytorch_mpi.hosts import hostfile
@@ -176,6 +177,8 @@ LOADED |= {
     "ucx": {},
     "missing": [],
     "hides_gpus": False,
+    "machine": "aarch64",
+    "closed_devices": {},
 }
 
 
@@ -223,3 +226,35 @@ def test_cuda_aware_mpi_is_a_fault_only_where_it_was_chosen(rate, failure, is_ch
     trial_jobs.judge_direct(report, "a", staged, direct, is_chosen)
     assert verdict in (report.findings[0].cause if is_chosen else report.observations[0].result)
     assert len(report.findings) == is_chosen
+
+
+@pytest.mark.parametrize(
+    ("version", "cpu", "is_named"),
+    [
+        ("Open MPI v4.1.6", "aarch64", True),
+        ("Open MPI v5.0.10", "aarch64", True),
+        ("Open MPI v5.0.8 (ordered atomics)", "aarch64", False),
+        ("Open MPI v5.0.11", "aarch64", False),
+        ("Open MPI v6.0.0", "aarch64", False),
+        ("Open MPI v4.1.6", "x86_64", False),
+        ("MPICH Version: 4.2.0", "aarch64", False),
+    ],
+)
+def test_an_mpi_that_can_hang_on_arm_is_named(version, cpu, is_named):
+    facts = LOADED | {"mpi": {"/env/lib/libmpi.so.40": version}, "machine": cpu}
+    findings = trial_jobs.judge_ranks(Report(), [("orin", facts)])
+    assert [(each.severity, version in each.cause) for each in findings] == (
+        [("warning", True)] * is_named
+    )
+
+
+def test_the_doctor_names_the_device_files_that_are_closed(tmp_path, monkeypatch):
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for name in ("nvmap", "dri/renderD128"):
+        (tmp_path / "dev" / name).touch()
+        os.chown(tmp_path / "dev" / name, -1, group := os.getgid() or 104)
+    monkeypatch.setattr(os, "access", lambda path, _: path.name == "nvmap")
+    facts = LOADED | {"ready": True, "closed_devices": probe.find_closed_devices(tmp_path)}
+    [finding] = trial_jobs.judge_ranks(Report(), [("orin", facts)])
+    assert finding.cause == f"this user may not open {tmp_path}/dev/dri/renderD128"
+    assert f"usermod -aG {group} " in finding.remedy

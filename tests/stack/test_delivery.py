@@ -18,6 +18,7 @@ from roots import Root
 from working_tree import clone
 
 from mpiforge.base import tools
+from mpiforge.settings import user_caches
 
 pytestmark = pytest.mark.delivery
 
@@ -116,6 +117,19 @@ def test_a_fresh_clone_compiles_nothing(s3, env, folder, records):
     assert computed < 60
 
 
+def test_the_guides_commands_bring_torchaudio(env, folder, records):
+    shutil.copytree(os.environ.get("MPIFORGE_CHANNEL", "channel"), folder / "channel")
+    env |= {"MPIFORGE_CHANNEL": str(folder / "channel"), "HOME": str(folder)}
+    env |= {"XDG_CACHE_HOME": str(user_caches()), "PATH": f"{sys.prefix}/bin:{env['PATH']}"}
+    guide = (REPOSITORY / "docs/guides/from-nccl.md").read_text()
+    lines = re.findall(r"(?m)^\./pixiw run (.* torchaudio)", guide)
+    script = "\n".join(lines).replace("build-all", "mpiforge build")
+    call(["bash", "-ec", script], cwd=folder, env=env)
+    call([folder / "train/bin/python", REPOSITORY / "recipes/torchaudio/tests/features.py"])
+    for installed in ("torchaudio-2.11.1-h*", f"pytorch-{records['pytorch-mpi']['version']}-*"):
+        assert list(folder.glob(f"train/conda-meta/{installed}"))
+
+
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory, mpiforge, records):
     """The archive, beside its Dockerfile, and the command with which conda installs it."""
@@ -200,7 +214,7 @@ def venv(folder):
         pytest.skip("this needs a Python 3.11, the version in Debian 12's root")
     call([python, "-m", "venv", folder / "my venv"])
     pip = [folder / "my venv/bin/python", "-m", "pip"]
-    call([*pip, "install", "--no-compile", "torch==2.13.0", "numpy"])
+    call([*pip, "install", "--no-compile", "-r", Path(__file__).with_name("requirements.txt")])
     return folder / "my venv", path
 
 
@@ -222,6 +236,18 @@ def check_contents(wheel):
         assert stored >= {"mpirun=pytorch_mpi_runtime:mpirun", "pytorch-mpi=pytorch_mpi.cli:main"}
     licensed = {found[1] for name in names if (found := re.search(r"/licenses/([^/]+)/", name))}
     assert licensed >= {"openmpi", "ucx", "libevent", "zstd"}
+
+
+def link_as_if_compiled_beside_debians_mpi(root, libraries):
+    """C++ that includes its mpi.h needs libmpi_cxx.so.40, whatever it calls."""
+    headers = "apt-get -qq download libopenmpi-dev; dpkg-deb -x libopenmpi-dev*.deb /development"
+    call(root.command("sh", "-ec", headers))
+    folder = "usr/lib/x86_64-linux-gnu"
+    command = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", libraries / "libwith_mpi.so"]
+    command += [f"-I{root.path}/development/{folder}/openmpi/include", f"-L{root.path}/{folder}"]
+    command += ["-Wl,-z,now", "-l:libmpi_cxx.so.40", "-l:libmpi.so.40"]
+    call(command, input="#include <mpi.h>", env={"PATH": os.defpath})
+    call(["patchelf", "--add-needed", "libwith_mpi.so", libraries / "libtorch_global_deps.so"])
 
 
 def test_the_wheel_runs_in_a_root_without_mpi_and_then_beside_a_vendors(root, venv, env):
@@ -251,8 +277,17 @@ def test_the_wheel_runs_in_a_root_without_mpi_and_then_beside_a_vendors(root, ve
 
     # Vendors link PyTorch against their Open MPI 4, and point variables at it.
     root.install("openmpi-bin")
-    library = root.path / "venv" / site / "torch/lib/libtorch_global_deps.so"
-    call(["patchelf", "--add-needed", "libmpi.so.40", library])
+    link_as_if_compiled_beside_debians_mpi(root, root.path / "venv" / site / "torch/lib")
     root.env |= {"OPAL_PREFIX": "/usr", "LD_LIBRARY_PATH": "/usr/lib/x86_64-linux-gnu"}
     check_example(call(root.command(*FOUR_RANKS)))
     check_under_torchrun(root)
+
+    # In NVIDIA's images, their mpirun also comes first.
+    root.env["PATH"] = "/usr/bin:/venv/bin"
+    guide = (REPOSITORY / "docs/guides/vendor-image.md").read_text()
+    line = re.search(rf"(?m)^[^#\n]*examples/{EXAMPLE.name}", guide)[0].replace("examples/", "")
+    check_example(call(root.command(*line.split())))
+    report = json.loads(call(root.command("pytorch-mpi", "doctor", "--json")).stdout)
+    [finding] = report["findings"]
+    assert (finding["severity"], finding["check"]) == ("warning", "mpirun")
+    assert "`pytorch-mpi run`, or with /venv/bin/mpirun" in finding["remedy"]

@@ -69,3 +69,17 @@ def test_the_defaults_can_be_overridden(run):
 def test_a_second_build_has_nothing_to_do(mpiforge, records):
     assert {step["action"] for step in mpiforge("plan")} == {"reuse"}
     assert {record["package"]: record for record in mpiforge("build")} == records
+
+
+def test_the_doctor_would_trust_our_open_mpi_on_arm(run, prefix):
+    code = f"""from pytorch_mpi.doctor.mpi_libraries import *
+print(is_unsafe_with_threads(mpi_version("{prefix}/lib/libmpi.so"), "aarch64"))"""
+    assert run("python", "-c", code).stdout == "False\n"
+
+
+def test_the_launcher_shows_the_projects_version_and_the_packages(run, records):
+    record = records["pytorch-mpi"]
+    said = run("pytorch-mpi", "--version").stdout
+    assert said.startswith(
+        f"pytorch-mpi {record['mpiforge']} (built for PyTorch {record['version']}"
+    )

@@ -14,19 +14,19 @@ namespace {
 // For all mirrors together.
 constexpr size_t kMirrorBytes = 16 << 20;
 
-struct alignas(256) Flags {
+}  // namespace
+
+struct alignas(256) MirrorFlags {
   cuda_driver::Counter is_downloaded{0};
   cuda_driver::Counter has_ended{0};
   cuda_driver::Counter awaits_upload{0};
 };
 
-}  // namespace
-
 struct StreamTransfers::Mirror {
   bool is_free() const { return flags.has_ended && flags.is_downloaded && !flags.awaits_upload; }
 
   const std::shared_ptr<Workspace> workspace;
-  Flags& flags;
+  MirrorFlags& flags;
   const at::Tensor on_host;  // It owns no memory.
   const size_t start, end;   // Of both, in the pinned memory.
   c10::intrusive_ptr<Work> transfer{};
@@ -134,7 +134,7 @@ c10::intrusive_ptr<Work> StreamTransfers::post(OperationKind kind, const at::Ten
   cuda_driver::queue_write(stream, mirror->flags.is_downloaded, 1);
   lock.unlock();
 
-  Flags& flags = mirror->flags;
+  MirrorFlags& flags = mirror->flags;
   const auto on_end = [&flags, bytes = writable_span_of(mirror->on_host)](const auto& error) {
     if (error) {
       fail_behind_callers_back(error);
@@ -150,7 +150,7 @@ c10::intrusive_ptr<Work> StreamTransfers::post(OperationKind kind, const at::Ten
 std::shared_ptr<StreamTransfers::Mirror> StreamTransfers::make_mirror(const at::Tensor& tensor) {
   const auto is_free = [](const auto& mirror) { return mirror->is_free(); };
   mirrors_.erase(std::remove_if(mirrors_.begin(), mirrors_.end(), is_free), mirrors_.end());
-  const size_t bytes = (1 + divide_up(tensor.nbytes(), sizeof(Flags))) * sizeof(Flags);
+  const size_t bytes = (1 + divide_up(tensor.nbytes(), sizeof(MirrorFlags))) * sizeof(MirrorFlags);
   // They are kept in the order of their places, and it takes the first gap that fits.
   size_t start = 0;
   auto next = mirrors_.begin();
@@ -159,14 +159,16 @@ std::shared_ptr<StreamTransfers::Mirror> StreamTransfers::make_mirror(const at::
 
   const std::shared_ptr<Workspace> workspace = workspaces_.on(tensor.device());
   if (!memory_) memory_ = workspace->allocate_pinned(kMirrorBytes);
-  Flags* const flags = new (memory_.get() + start) Flags;
+  MirrorFlags* const flags = new (memory_.get() + start) MirrorFlags;
   const at::Tensor on_host = at::from_blob(flags + 1, tensor.sizes(), tensor.scalar_type());
   return *mirrors_.emplace(next, new Mirror{workspace, *flags, on_host, start, start + bytes});
 }
 
 // The thread that moves the messages is about to call CUDA, so no stream may be waiting for it.
 void StreamTransfers::finish_those_waited_for() {
-  const auto mirrors = (std::lock_guard(mirrors_mutex_), mirrors_);
+  std::unique_lock lock(mirrors_mutex_);
+  const auto mirrors = mirrors_;
+  lock.unlock();
   for (const auto& mirror : mirrors) {
     for (Backoff backoff; mirror->is_waited_for && !mirror->flags.has_ended; backoff.pause()) {
       if (is_interrupted()) interrupts::raise_if_noticed();

@@ -57,8 +57,8 @@ class LazyStore final : public compat::ForwardingStore {
       options.port = port;
       options.waitWorkers = false;
       options.timeout = timeout_;
-      options.useLibUV =
-          false;  // A client never uses it, yet fails if it is asked for and missing.
+      // A client never uses it, yet fails if it is asked for and missing.
+      compat::avoid_libuv(options);
       const bool is_local = hosts == Keys{network::kLoopback};
       client_ = c10::make_intrusive<c10d::TCPStore>(
           is_local ? hosts[0] : network::find_reachable(hosts, port, timeout_), options);
@@ -77,11 +77,12 @@ c10::intrusive_ptr<c10d::Store> start_server(network::Listener listener, const s
   options.isServer = true;
   options.waitWorkers = false;
   options.masterListenFd = listener.socket;
-  options.useLibUV = compat::kStorePrefersLibuv;
+  if (!compat::kStorePrefersLibuv) compat::avoid_libuv(options);
   try {
     return c10::make_intrusive<c10d::TCPStore>(host, options);
   } catch (const c10::Error&) {
-    options.useLibUV = false;  // Not every PyTorch is built with it, and none exports a way to ask.
+    // Not every PyTorch is built with it, and none exports a way to ask.
+    compat::avoid_libuv(options);
     return c10::make_intrusive<c10d::TCPStore>(host, options);
   }
 }

@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from pytorch_mpi import version
 from pytorch_mpi.bench import options as bench_options
 from pytorch_mpi.cli import display
 from pytorch_mpi.doctor import examine
@@ -104,7 +105,7 @@ def doctor(options: Namespace) -> int:
     is_healthy = not has_faults(examined.findings)
     if options.json:
         parts = {key: part for key, part in asdict(examined).items() if key != "gpu" or options.gpu}
-        print(json.dumps({"healthy": is_healthy, **parts}, indent=2))
+        print(json.dumps({"version": version.describe(), "healthy": is_healthy, **parts}, indent=2))
     else:
         display.print_doctors_report(examined)
     return 0 if is_healthy else 1

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+from pytorch_mpi import version
 from pytorch_mpi.findings import GpuReport, Report, has_faults
 from pytorch_mpi.launch.report import JobReport, RankReport
 
@@ -82,6 +83,7 @@ def _cells(rank: RankReport) -> dict[str, str]:
 
 
 def print_doctors_report(report: Report) -> None:
+    print(f"pytorch-mpi {version.describe()}\n")
     for host in dict.fromkeys(each.host for each in report.observations):
         print(host)
         for each in report.observations:

@@ -5,6 +5,7 @@ import ipaddress
 from collections.abc import Callable
 from pathlib import Path
 
+from pytorch_mpi import version
 from pytorch_mpi.bench import options as bench_options
 from pytorch_mpi.cli import commands
 from pytorch_mpi.errors import InputError, excerpt
@@ -15,7 +16,13 @@ Parser = argparse.ArgumentParser
 
 
 def make_parser() -> Parser:
-    parser = Parser(prog="pytorch-mpi", description="Runs PyTorch jobs over MPI.")
+    parser = Parser(
+        prog="pytorch-mpi",
+        description="Runs PyTorch jobs over MPI.",
+        # So that the version stays on one line.
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version.describe()}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[[argparse.Namespace], int]) -> Parser:

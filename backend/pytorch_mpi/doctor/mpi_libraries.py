@@ -9,13 +9,23 @@ from pathlib import Path
 
 _GPU_PLUGIN = re.compile("cuda|gpu|gdr")
 _RDMA_PLUGIN = re.compile(r"uct_(ib|rdmacm)")
+# Our recipe's order-atomics.patch adds this to the version.
+_PATCHED = " (ordered atomics)"
 
 
 def mpi_version(library: str) -> str:
-    text = ctypes.create_string_buffer(8192)
-    ctypes.CDLL(library).MPI_Get_library_version(text, ctypes.byref(ctypes.c_int()))
+    buffer = ctypes.create_string_buffer(8192)
+    ctypes.CDLL(library).MPI_Get_library_version(buffer, ctypes.byref(ctypes.c_int()))
+    text = buffer.value.decode(errors="replace")
     # The rest names the machine that built it.
-    return re.split(r"[,\n]", text.value.decode(errors="replace"))[0]
+    return re.split(r"[,\n]", text)[0] + _PATCHED * (_PATCHED in text)
+
+
+def is_unsafe_with_threads(version: str, machine: str) -> bool:
+    """See https://github.com/open-mpi/ompi/issues/13761."""
+    found = re.match(r"Open MPI v(\d+)\.(\d+)\.(\d+)", version)
+    is_old = found is not None and tuple(map(int, found.groups())) < (5, 0, 11)
+    return is_old and machine == "aarch64" and _PATCHED not in version
 
 
 def ucx_version(library: str) -> str:

@@ -1,7 +1,7 @@
 """Judges what the nodes say of themselves."""
 
-import os
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from pytorch_mpi import mpi_installation
@@ -18,22 +18,24 @@ _MIN_FREE_BYTES = 256 << 20
 
 def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.observe(launcher.name, "mpirun", f"Open MPI {ours.version}, {ours.path}")
-    for name in ours.conflicting_variables:
+    # An exported wheel's libraries set these anew, and the image's own MPI still needs them.
+    for name in () if find_spec("pytorch_mpi_runtime") else ours.conflicting_variables:
         report.findings.append(
             Finding(launcher.name, name, *mpi_installation.explain(name), "warning")
         )
     found = shutil.which("mpirun")
     if found is None or Path(found).samefile(ours.path):
         return
-    folder = str(Path(ours.path).parent)
-    finding = Finding(
-        launcher.name,
-        "mpirun",
-        f"another MPI shadows ours: `mpirun` is {found}",
-        f"Activate the environment last, so that {folder} comes first on PATH.",
+    # This is to be expected in a vendor's image, and in an environment that is not activated.
+    report.findings.append(
+        Finding(
+            launcher.name,
+            "mpirun",
+            f"another MPI shadows ours: `mpirun` is {found}",
+            f"Start jobs with `pytorch-mpi run`, or with {ours.path} by its full path.",
+            "warning",
+        )
     )
-    # In an environment that is not activated this is to be expected, and `run` works.
-    report.findings.append(finding if folder in os.get_exec_path() else finding.as_warning())
 
 
 def check_all(report: Report, layout: Layout) -> None:

@@ -1,12 +1,13 @@
 """The program of the doctor's trial jobs. Each rank prints what it finds as it goes."""
 
 import os
+import platform
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytorch_mpi import mpi_installation, settings
+from pytorch_mpi import jetson, mpi_installation, settings
 from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.launch import machine, protocol
 
@@ -40,10 +41,23 @@ def load() -> bool:
                 Path(path).parent, has_gpu=has_gpu, has_rdma=has_rdma
             )
         ],
-        has_gpu_driver=any(map(os.path.exists, ("/dev/nvidiactl", "/dev/nvhost-gpu"))),
+        machine=platform.machine(),
+        closed_devices=find_closed_devices(),
+        has_gpu_driver=any(
+            map(os.path.exists, ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/nvmap"))
+        ),
         hides_gpus=os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"),
     )
     return has_gpu
+
+
+def find_closed_devices(root: Path = Path("/")) -> dict[str, int]:
+    """Return the GPU's device files that this user may not open, each with its group."""
+    names = ["nvidiactl", "nvidia-uvm", "nvmap", "nvhost-ctrl-gpu", "nvgpu/igpu0/ctrl"]
+    if jetson.is_jetson(root):
+        names.append("dri/renderD*")
+    found = (path for name in names for path in sorted(root.glob(f"dev/{name}")))
+    return {str(path): path.stat().st_gid for path in found if not os.access(path, os.R_OK)}
 
 
 def _try_gpu() -> str:

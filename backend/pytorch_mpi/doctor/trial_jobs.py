@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.findings import Finding, Report, has_faults, sanitize
 from pytorch_mpi.launch import mpirun, program, protocol, supervision
 from pytorch_mpi.launch.layout import Layout
@@ -134,27 +135,43 @@ def _judge_rank(report: Report, host: str, facts: Message) -> Iterator[Finding]:
         yield from _judge_libraries(host, facts)
     if "ready" in facts:
         report.observe(host, "GPU", f"runs on {facts['gpu']}" if "gpu" in facts else "none")
-    if (
-        "ready" in facts
-        and "gpu" not in facts
-        and facts["has_gpu_driver"]
-        and not facts["hides_gpus"]
-    ):
-        reason = "cannot start CUDA" if facts["cuda"] else "was built without CUDA"
-        remedy = (
-            "Install the packages of the target that `mpiforge detect` names, check "
-            "CUDA_VISIBLE_DEVICES, and on a Jetson join the groups video and render. "
-            + _LIBRARY_PATH
-        )
-        finding = Finding(host, "GPU", f"it has a GPU, but PyTorch {reason}", remedy)
-        yield finding if facts["cuda"] else finding.as_warning()
+        if "gpu" not in facts and facts["has_gpu_driver"] and not facts["hides_gpus"]:
+            yield _explain_unused_gpu(host, facts)
     if "error" in facts:
         yield _explain_error(host, facts)
 
 
+def _explain_unused_gpu(host: str, facts: Message) -> Finding:
+    if facts["cuda"] and (closed := facts["closed_devices"]):
+        groups = ",".join(map(str, sorted({*closed.values()} - {0})))
+        remedy = (
+            f"Join the owning groups there with `sudo usermod -aG {groups} $USER` and log in "
+            "again, or give them to a container with --group-add."
+            if groups
+            else "Only root may. Give the files to a group of yours with a udev rule."
+        )
+        return Finding(host, "GPU", f"this user may not open {', '.join(closed)}", remedy)
+    reason = "cannot start CUDA" if facts["cuda"] else "was built without CUDA"
+    remedy = (
+        "Install the packages of the target that `mpiforge detect` names, and check "
+        f"CUDA_VISIBLE_DEVICES. {_LIBRARY_PATH}"
+    )
+    finding = Finding(host, "GPU", f"it has a GPU, but PyTorch {reason}", remedy)
+    return finding if facts["cuda"] else finding.as_warning()
+
+
 def _judge_libraries(host: str, facts: Message) -> Iterator[Finding]:
     prefix = Path(facts["mpirun"]).parent.parent
-    for path in facts["mpi"]:
+    for path, version in facts["mpi"].items():
+        if mpi_libraries.is_unsafe_with_threads(version, facts["machine"]):
+            yield Finding(
+                host,
+                "MPI",
+                f"{version} can hang or crash on Arm, when several threads send as ours do",
+                f"Replace {path} with Open MPI 5.0.11 or later, or with one that this mpiforge "
+                "has built. An exported wheel brings its own.",
+                "warning",
+            )
         if not Path(path).is_relative_to(prefix):
             yield Finding(
                 host,
