@@ -15,6 +15,7 @@ EXPECTED = (
     "a dump can name a backend from PyTorch 2.16 on",
     "PyTorch 2.6 can abort only NCCL",
     "this PyTorch has no analyser",
+    "this PyTorch has no NCCL",
     "this PyTorch has its own NCCL",
     "this PyTorch's groups have no set_timeout",
 )

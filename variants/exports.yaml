@@ -29,8 +29,12 @@ images:
   - match: {system: jp6}
     base: nvcr.io/nvidia/l4t-jetpack:r36.4.0
   # Their wheels link the image's toolkit and cuDNN.
+  - match: {system: jp7, cuda: 13.2, provider: wheel}
+    base: nvcr.io/nvidia/cuda:13.2.0-cudnn-devel-ubuntu24.04
   - match: {system: [jp7, spark], provider: wheel}
     base: nvcr.io/nvidia/cuda:13.0.0-cudnn-devel-ubuntu24.04
+  - match: {system: jp7, cuda: 13.2}
+    base: nvcr.io/nvidia/cuda:13.2.0-base-ubuntu24.04
   - match: {system: [jp7, spark]}
     base: nvcr.io/nvidia/cuda:13.0.0-base-ubuntu24.04
   # conda brings CUDA's libraries, and NVIDIA's container runtime brings the driver.

@@ -60,17 +60,21 @@ choose:
   - match: {l4t: "36.*"}
     target: jp6-cu129-py312-torch2.10
     reason: JetPack 6, with conda-forge's PyTorch and CUDA for Orin.
-  - match: {l4t: ["38.*", "39.*"]}
+  - match: {l4t: "38.*"}
     target: jp7-cu130-py312-torch2.13
-    reason: JetPack 7, with conda-forge's PyTorch and CUDA for Thor and Orin.
+    reason: JetPack 7.0 or 7.1, with conda-forge's PyTorch and CUDA for Thor.
+  - match: {l4t: "39.*"}
+    target: jp7-cu132-py312-torch2.13
+    reason: JetPack 7.2, with conda-forge's PyTorch and CUDA for Thor and Orin.
   - match: {l4t: "*"}
     reason: >-
-      This L4T series is not known. If it runs the programs of JetPack 7,
-      pass --target jp7-cu130-py312-torch2.13.
+      This L4T series is not known. If it runs the programs of JetPack 7.2,
+      pass --target jp7-cu132-py312-torch2.13.
   - match: {family: jetson}
     reason: &unknown_jetpack >-
       This is a Jetson, but its files do not tell its JetPack release. Pass
-      --target jp6-cu129-py312-torch2.10 on JetPack 6, or --target jp7-cu130-py312-torch2.13 on 7.
+      --target jp6-cu129-py312-torch2.10 on JetPack 6, --target jp7-cu130-py312-torch2.13 on 7.0 and
+      7.1, or --target jp7-cu132-py312-torch2.13 on 7.2.
   # A container can hide the files that name a board. Its GPU and its driver still tell.
   - match: {machine: aarch64, gpu_arch: 12.1}
     target: spark-cu130-py312-torch2.13

@@ -114,6 +114,8 @@ matrix:
   - {system: [jp5, jp6], cuda: 12.9, python: *pythons, torch: [2.10, 2.13]}
   - {system: [jp7, spark], cuda: 13.0, python: *pythons, torch: 2.13}
   - {system: spark, cuda: 13.0, python: *pythons, torch: 2.10}
+  # JetPack 7.2, which is the first for Orin, has this CUDA.
+  - {system: jp7, cuda: 13.2, python: *pythons, torch: 2.13}
   # Before 2.13, conda-forge's CUDA 13 builds have no code for Orin.
   - {system: jp7, cuda: 13.0, python: *pythons, torch: 2.10, gpu_archs: [11.0]}
 
@@ -129,13 +131,7 @@ matrix:
   - {provider: wheel, system: spark, cuda: 13.0, python: 3.12, torch: 2.9}
   - {provider: wheel, system: jp7, cuda: 13.0, python: 3.12, torch: 2.9, gpu_archs: [11.0]}
   - {provider: wheel, system: spark, cuda: 13.0, python: 3.12, torch: [2.15, 2.16]}
-  # JetPack 7.2's own toolkit.
-  - provider: wheel
-    system: jp7
-    cuda: 13.2
-    python: 3.12
-    torch: [2.12, 2.13, 2.14, 2.15, 2.16]
-    variant: {driver_ptx: 9.2}
+  - {provider: wheel, system: jp7, cuda: 13.2, python: 3.12, torch: [2.12, 2.13, 2.14, 2.15, 2.16]}
   - {provider: wheel, system: [armcpu, x86cpu], cuda: 12.9, python: *pythons, torch: 2.9}
   # From 2.15 on, PyTorch needs Python 3.11.
   - {provider: wheel, system: [armcpu, x86cpu], cuda: 12.9, python: [3.11, 3.12, 3.13], torch: [2.15, 2.16]}
@@ -167,7 +163,9 @@ rules:
   - {match: {system: x86gpu, cuda: 13.0}, variant: {pytorch_build: cuda130_mkl_*, driver_ptx: 9.0}}
   - {match: {system: [jp5, jp6, armgpu], cuda: 12.9}, variant: {pytorch_build: cuda129_generic_*}}
   - {match: {system: armgpu, cuda: 13.0}, variant: {pytorch_build: cuda130_generic_*, driver_ptx: 9.0}}
-  - {match: {system: [jp7, spark], cuda: 13.0}, variant: {pytorch_build: cuda130_generic_*}}
+  # It runs on every later CUDA 13.
+  - {match: {system: [jp7, spark], cuda: "13.*"}, variant: {pytorch_build: cuda130_generic_*}}
+  - {match: {system: jp7, cuda: 13.2}, variant: {driver_ptx: 9.2}}
 
   - {match: {provider: [source, wheel]}, variant: {pytorch_build: "*"}}
   # conda-forge's toolkit for Jetson boards is 12.9 only.

@@ -22,8 +22,8 @@ def register() -> None:
         from pytorch_mpi import settings
 
         if dist.is_available() and not (_is_registered or settings.wants_builtin_backend()):
-            _is_registered = True
             _install()
+            _is_registered = True
     except Exception as error:  # Whatever it is, it must not make `import torch` fail.
         warnings.warn(
             f"pytorch-mpi is damaged ({error!r}), so its mpi backend is missing. Reinstall it.",

@@ -67,7 +67,7 @@ def _as_pickle(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
         theirs = original(*flags, *more, **named) if original else None
         if theirs and not _native:
             return theirs
-        whole = pickle.loads(theirs) if theirs else {}
+        whole = pickle.loads(theirs) if theirs and not _names_ours(more, named) else {}
         return pickle.dumps(_with_ours(whole, includeCollectives, onlyActive))
 
     return dump
@@ -83,10 +83,15 @@ def _as_json(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
         theirs = original(includeCollectives, onlyActive, *more, **named) if original else None
         if theirs and not _native:
             return theirs
-        whole = json.loads(theirs) if theirs else {}
+        whole = json.loads(theirs) if theirs and not _names_ours(more, named) else {}
         return json.dumps(_with_ours(whole, includeCollectives, onlyActive)).encode()
 
     return dump
+
+
+def _names_ours(more: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    """Under that name, PyTorch has our calls a second time if their group also has Gloo."""
+    return "mpi" in (*more[:1], named.get("backend"))
 
 
 def _with_ours(theirs: Dump, with_entries: bool | None, only_active: bool | None) -> Dump:

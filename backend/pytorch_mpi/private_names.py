@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+from types import CodeType
+from typing import Any
 
 import torch
 
@@ -15,7 +17,6 @@ _NEEDED = {
     f"{_C10D}._new_process_group_helper": (
         "group_size group_rank global_ranks_in_group backend backend_options timeout device_id"
     ),
-    f"{_C10D}._set_pg_timeout": "timeout group",
     f"{_C10D}._world.pg_backend_config": "",
     f"{_C10D}._world.pg_coalesce_state": "",
     f"{_C10D}._world.pg_map": "",
@@ -32,19 +33,32 @@ _NEEDED = {
     "_C.Future.then": "",
     "_C.Future.wait": "",
 }
+# These are wrapped only where they exist.
+_OPTIONAL = {f"{_C10D}._set_pg_timeout": "timeout group"}
+# One of these must make its MPI group with the class whose place we take.
+_MAKERS = (f"{_C10D}._new_process_group_helper", f"{_C10D}._create_mpi_process_group")
 
 
 def find_missing() -> str | None:
     """Name the first that this PyTorch lacks."""
-    for path, parameters in _NEEDED.items():
-        try:
-            found = functools.reduce(getattr, path.split("."), torch)
-        except AttributeError:
-            return f"torch.{path}"
-        # inspect.signature would add a millisecond to every `import torch`.
-        code = getattr(inspect.unwrap(found), "__code__", None) if parameters else None
-        present = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
-        for name in parameters.split():
-            if name not in present:
-                return f"the parameter {name} of torch.{path}"
+    for path, parameters in (_NEEDED | _OPTIONAL).items():
+        if _find(path) is None:
+            if path in _NEEDED:
+                return f"torch.{path}"
+        elif parameters:
+            # inspect.signature would add a millisecond to every `import torch`.
+            code = _code(path)
+            present = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+            if missing := [name for name in parameters.split() if name not in present]:
+                return f"the parameter {missing[0]} of torch.{path}"
+    if not any("ProcessGroupMPI" in code.co_names for code in map(_code, _MAKERS) if code):
+        return f"torch.{_C10D}.ProcessGroupMPI"
     return None
+
+
+def _find(path: str) -> Any:
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+
+
+def _code(path: str) -> CodeType | None:
+    return getattr(inspect.unwrap(_find(path)), "__code__", None)

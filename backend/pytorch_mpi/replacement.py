@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from pytorch_mpi import jetson, settings
-from pytorch_mpi.patching import Patch
+from pytorch_mpi.patching import Arguments, Patch
 
 _HAS_NCCL = dist.is_available() and dist.is_nccl_available()
 
@@ -25,6 +25,17 @@ class NamedBackends(NamedTuple):
 def backends_in(spelling: object) -> set[str]:
     """Return {"gloo", "mpi"} for "cpu:gloo,cuda:mpi"."""
     return {part.rpartition(":")[2] for part in str(spelling).lower().split(",")}
+
+
+def default_backend(call: Arguments) -> Any:
+    """Return the backend for this call of init_process_group."""
+    from pytorch_mpi import launcher_detection
+
+    says_nothing = (
+        not (call["backend"] or call["init_method"] or call["store"]) and call["rank"] < 0
+    )
+    # PyTorch's own choice would then fail for want of RANK.
+    return "mpi" if says_nothing and launcher_detection.only_mpi_can_connect() else call["backend"]
 
 
 def named_backends(backend: str | None) -> NamedBackends:

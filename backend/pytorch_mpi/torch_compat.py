@@ -66,8 +66,9 @@ def _patches() -> Iterator[Patch]:
         "_new_process_group_helper": _make_group,
         "_create_process_group_wrapper": _debug_wrapper,
         "split_group": _split_group,
-        "_set_pg_timeout": _set_timeout,
     }
+    if hasattr(c10d, "_set_pg_timeout"):  # It is deprecated.
+        wrappers["_set_pg_timeout"] = _set_timeout
     if hasattr(c10d, "_shutdown_backend"):  # PyTorch 2.6 shuts down and aborts only NCCL.
         wrappers |= {"_shutdown_backend": _shut_down, "_abort_process_group": _abort}
     yield from patching.in_distributed(
@@ -93,13 +94,9 @@ def _prepare_for_exit() -> None:
 
 
 def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
-    from pytorch_mpi import joining, launcher_detection
+    from pytorch_mpi import joining
 
-    says_nothing = (
-        not (call["backend"] or call["init_method"] or call["store"]) and call["rank"] < 0
-    )
-    if says_nothing and launcher_detection.only_mpi_can_connect():
-        call["backend"] = "mpi"  # PyTorch's own choice would fail for want of RANK.
+    call["backend"] = replacement.default_backend(call)
     if dist.is_initialized():
         return proceed()
     carrier = replacement.translate(call["backend"])
@@ -156,6 +153,11 @@ def _make_group(proceed: Proceed, call: Arguments) -> Any:
     if "nccl" not in backends:
         # With a bound device, DeviceMesh would try to split the group in a way that only NCCL can.
         call["device_id"] = None
+        if getattr(call["backend_options"], "encryption_psk", None):
+            raise RuntimeError(
+                "The mpi backend does not encrypt. On a network that you trust, leave out "
+                "encryption_psk."
+            )
         if carrier:
             call["backend_options"] = None
     token = _new_group_options.set((call["timeout"], replacement.named_backends(name)))
@@ -163,6 +165,8 @@ def _make_group(proceed: Proceed, call: Arguments) -> Any:
         group, store = proceed()
     finally:
         _new_group_options.reset(token)
+    if not device and store is not None:
+        group.bound_device_id = None  # From 2.16 on, NCCL binds one unasked.
     if device and store is not None and "nccl" not in backends:
         _bound_devices[group] = device
         if len(backends) > 1:

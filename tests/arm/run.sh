@@ -71,7 +71,10 @@ build() (
 # step NAME COMMAND...
 step() {
   local name=$1 started=$SECONDS
-  [[ ! -e $work/$name.passed ]] || return 0
+  if [[ -e $work/$name.passed ]]; then
+    printf '%-14s skipped, since it has passed before. To repeat it, delete %s\n' "$name" "$work/$name.passed"
+    return
+  fi
   # In the background, since `set -e` does not hold in a function on the left of `||`.
   "${@:2}" >"$work/$name.log" 2>&1 &
   wait $! || {
@@ -88,4 +91,5 @@ step environments environments
 for package in ucx openmpi pytorch-mpi; do
   step "$package" build "$package"
 done
+rm -f "$work/boot.passed"
 step boot bash "$here/boot.sh" "$work"

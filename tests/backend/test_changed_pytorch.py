@@ -73,6 +73,7 @@ def test_this_pytorch_has_them_all():
         pytest.param("backend_options", marks=pytest.mark.extended),
         pytest.param("pg_coalesce_state", marks=pytest.mark.extended),
         pytest.param("_check_comm_hook", marks=pytest.mark.extended),
+        pytest.param("ProcessGroupMPI", marks=pytest.mark.extended),
     ],
 )
 def test_gloo_works_and_asking_for_ours_gives_one_message(tmp_path, renamed):
@@ -93,6 +94,27 @@ def test_a_job_that_was_to_be_carried_does_not_run_on_another_backend(tmp_path):
     assert outcome.status != 0
     assert "_new_group_with_tag. Update mpiforge" in outcome.stderr
     assert "PYTORCH_MPI_REPLACES=none" in outcome.stderr
+
+
+@pytest.mark.extended
+def test_under_mpirun_a_program_that_names_no_backend_gets_the_message(tmp_path):
+    outcome = run(tmp_path, "_new_group_with_tag", "dist.init_process_group()")
+    assert "_new_group_with_tag. Update mpiforge" in outcome.stderr
+    assert "PYTORCH_MPI_REPLACES" not in outcome.stderr
+
+
+@pytest.mark.skipif(not jobs.HAS_NCCL, reason="this PyTorch has no NCCL")
+def test_nccl_is_left_to_pytorch(tmp_path):
+    source = """
+        c10d = dist.distributed_c10d
+        def reached(*arguments, **options):
+            say(*{"nccl"} & {str(each) for each in (*arguments, *options.values())})
+            os._exit(0)
+        c10d._new_process_group_helper = reached
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    """
+    variables = {"PYTORCH_MPI_REPLACES": "auto"}
+    assert run(tmp_path, "_new_group_with_tag", source, **variables).lines == ["nccl"] * 2
 
 
 def test_a_patch_that_fails_takes_the_earlier_ones_back(tmp_path):

@@ -158,9 +158,11 @@ def test_nccl_is_replaced_on_a_jetson_and_left_alone_elsewhere(tmp_path, is_jets
 def test_the_packages_own_test_puts_only_two_ranks_on_the_gpu():
     recipe = jobs.HERE.parents[1] / "recipes/pytorch-mpi"
     command = ["sh", "-c", 'cd "$0" && bash tests/four_ranks.sh', recipe]
-    outcome = jobs.finish(jobs.start(command, **cuda_jobs.variables("host"))).succeeded()
+    outcome = jobs.finish(jobs.start(command, **cuda_jobs.variables("host")))
     assert outcome.stdout.splitlines() == [
         *["4 ranks have all-reduced on cpu"] * 3,
         *["2 ranks have all-reduced on cuda"] * 2,
-        "mpiforge: tested on a GPU",
-    ]
+        *["mpiforge: tested on a GPU"] * (not stand_in.is_needed),
+    ], outcome.stderr
+    # The stand-in is like a GPU for which PyTorch has no code.
+    assert (outcome.status != 0, "kernels.py" in outcome.stderr) == (stand_in.is_needed,) * 2

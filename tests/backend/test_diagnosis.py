@@ -145,11 +145,11 @@ def test_pytorchs_dumps_have_our_calls_beside_gloos():
 def test_a_dump_that_names_our_backend_has_each_call_once():
     if torch.__version__ < "2.16":
         pytest.skip("a dump can name a backend from PyTorch 2.16 on")
-    group = dist.new_group()
-    dist.all_reduce(torch.ones(3), group=group)
-    for name in ("mpi", "gloo"):
-        entries = json.loads(c10d._dump_fr_trace_json(backend=name))["entries"]
-        assert [e["process_group"][0] for e in entries].count(group.group_name) == 1
+    for group in (dist.new_group(), dist.new_group(backend="cpu:mpi,cuda:gloo")):
+        dist.all_reduce(torch.ones(3), group=group)
+        for name in ("mpi", "gloo"):
+            entries = json.loads(c10d._dump_fr_trace_json(backend=name))["entries"]
+            assert [e["process_group"][0] for e in entries].count(group.group_name) == 1
 
 
 @pytest.mark.ranks(2)

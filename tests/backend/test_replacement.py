@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import jobs
 import pytest
@@ -94,6 +95,13 @@ def test_nccls_options_can_be_copied(duplicate):
     assert type(twin) is ProcessGroupNCCL.Options
     assert (twin.backend, twin._timeout.seconds, twin.is_high_priority_stream) == ("nccl", 7, True)
     assert (twin.config.max_ctas, twin.config.min_ctas) == (8, -(2**31))
+
+
+@pytest.mark.ranks(3)
+def test_a_group_that_is_to_be_encrypted_is_refused():
+    options = SimpleNamespace(encryption_psk="0" * 32)
+    with pytest.raises(RuntimeError, match="does not encrypt"):
+        dist.new_group(backend="nccl", pg_options=options)
 
 
 @pytest.mark.ranks(3)

@@ -1,8 +1,10 @@
 """A GPU that is faulty, or closed to the user, does not keep a package out of the channel."""
 
+import json
 import os
 
 import pytest
+import yaml
 from forge import TARGET
 
 from mpiforge.machine import gpu_access
@@ -70,3 +72,17 @@ def test_only_the_files_that_cuda_needs_count(tmp_path, monkeypatch, present, cl
         assert f"usermod -aG {group} " in said
     else:
         assert said == ""
+
+
+def test_the_matrix_tests_another_systems_target_without_the_gpu(forge):
+    forge.recipe("app", test=FAILS_ON_A_GPU, script="echo ${{ system }}")
+    own = forge.json("detect")["target"]
+    other = TARGET if own == GPU_TARGET else GPU_TARGET
+    rows = json.loads(forge.run("matrix", own, other, "--json", status=1).stdout)
+    assert [row["result"] for row in rows] == ["failed", "tested"]
+
+
+def test_an_exported_workflow_keeps_the_option(forge):
+    forge.use_real_recipes()
+    workflow = forge.run("export", "workflow", "--no-gpu-tests", "--output", "-").stdout
+    assert yaml.safe_load(workflow)["env"]["MPIFORGE_NO_GPU_TESTS"] == "1"

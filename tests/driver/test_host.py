@@ -7,6 +7,7 @@ from mpiforge.machine import detection
 
 MACHINES = load_config().machines
 JP6, JP7 = "jp6-cu129-py312-torch2.10", "jp7-cu130-py312-torch2.13"
+JP72 = "jp7-cu132-py312-torch2.13"
 SPARK = "spark-cu130-py312-torch2.13"
 
 
@@ -39,14 +40,14 @@ ARM = {
         | {"cuda_toolkit": "12.6", "container": False, "target": JP6},
     ),
     "thor": (l4t(38, "4.0") | soc(264), {"jetpack": "7.1", "gpu_arch": "11.0", "target": JP7}),
-    "orin-on-jetpack-7": (l4t(39, "2.1") | soc(234), {"gpu_arch": "8.7", "target": JP7}),
+    "orin-on-jetpack-7": (l4t(39, "2.1") | soc(234), {"gpu_arch": "8.7", "target": JP72}),
     "release-from-dpkg": (dpkg("install ok installed"), {"jetpack": "6.2.1", "target": JP6}),
     "removed-from-dpkg": (dpkg("deinstall ok config-files"), {"l4t": None}),
     "container-hides-the-soc": (
         l4t(36, "4.4") | {".dockerenv": ""} | toolkit("12.8.0"),
         {"container": True, "gpu_arch": "8.7", "cuda_toolkit": "12.8", "target": JP6},
     ),
-    "l4t-39-hides-the-soc": (l4t(39, "2.0"), {"gpu_arch": None, "target": JP7}),
+    "l4t-39-hides-the-soc": (l4t(39, "2.0"), {"gpu_arch": None, "target": JP72}),
     "spark-by-family": (
         {"sys/class/dmi/id/product_name": "30KL\n", "sys/class/dmi/id/product_family": "DGX Spark"},
         {"family": "spark", "gpu_arch": "12.1", "l4t": None, "target": SPARK},

@@ -171,7 +171,7 @@ def test_a_cuda_13_target_installs_the_release_that_it_was_built_with(forge):
     assert series_of_nvrtc(constraints_of(forge, "ucx", "x86gpu-cu130-py312-torch2.13")) == "13.0"
 
 
-def test_jetpack_7_2s_toolkit_has_targets_and_the_refusal_leads_to_them(steps, tmp_path):
+def test_jetpack_7_2s_toolkit_has_targets(steps, tmp_path):
     headers = tmp_path / "targets/sbsa-linux/include"
     headers.mkdir(parents=True)
     (headers / "cuda.h").write_text("#define CUDA_VERSION 13020\n")
@@ -181,9 +181,9 @@ def test_jetpack_7_2s_toolkit_has_targets_and_the_refusal_leads_to_them(steps, t
         assert package.recipe.variant["toolkit"] == "system"
         toolkit.check({**package.recipe.variant, "cuda_home": str(tmp_path)}, package.target)
 
-    with pytest.raises(InputError, match=r"mpiforge targets 'jp7-cu132-\*'"):
+    with pytest.raises(InputError, match="holds CUDA 13.2"):
         check("jp7-cu130-py312-torch2.9")
-    for series in ("2.13", "2.16"):
+    for series in ("2.12", "2.16"):
         check(f"jp7-cu132-py312-torch{series}")
 
 

@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytorch_mpi.doctor import mpi_libraries, probe, trial_jobs
+from pytorch_mpi.doctor import mpi_libraries, node_checks, probe, trial_jobs
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.findings import Report, sanitize
 from pytorch_mpi.hosts import hostfile
 from pytorch_mpi.launch import cores, file_checks, machine, network, placement, preparation
 from pytorch_mpi.launch.interfaces import Interface
+from pytorch_mpi.launch.mpirun import Mpirun
 
 
 @pytest.mark.parametrize(
@@ -258,3 +259,17 @@ def test_the_doctor_names_the_device_files_that_are_closed(tmp_path, monkeypatch
     [finding] = trial_jobs.judge_ranks(Report(), [("orin", facts)])
     assert finding.cause == f"this user may not open {tmp_path}/dev/dri/renderD128"
     assert f"usermod -aG {group} " in finding.remedy
+
+
+@pytest.mark.parametrize(("cpu", "is_named"), [("aarch64", True), ("x86_64", False)])
+def test_an_images_own_mpirun_is_a_warning_with_its_hazard(tmp_path, monkeypatch, cpu, is_named):
+    theirs = tmp_path / "mpirun"
+    theirs.write_text("#!/bin/sh\necho 'mpirun (Open MPI) 4.1.7rc1'\n")
+    theirs.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("platform.machine", lambda: cpu)
+    report = Report()
+    node_checks.check_mpirun(report, SimpleNamespace(name="spark"), Mpirun("/bin/sh", "5.0.11"))
+    [finding] = report.findings
+    assert (finding.severity, "/bin/sh by its full path" in finding.remedy) == ("warning", True)
+    assert ("Open MPI v4.1.7rc1 can hang" in finding.cause) == is_named

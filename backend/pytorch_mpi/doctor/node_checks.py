@@ -1,12 +1,15 @@
 """Judges what the nodes say of themselves."""
 
+import platform
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
 from pytorch_mpi import mpi_installation
+from pytorch_mpi.doctor import mpi_libraries
+from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding, Report, sanitize
-from pytorch_mpi.launch import survey
+from pytorch_mpi.launch import mpirun, survey
 from pytorch_mpi.launch.interfaces import LOOPBACK
 from pytorch_mpi.launch.layout import Layout
 from pytorch_mpi.launch.machine import SHARED_MEMORY
@@ -31,11 +34,21 @@ def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
         Finding(
             launcher.name,
             "mpirun",
-            f"another MPI shadows ours: `mpirun` is {found}",
+            f"another MPI shadows ours: `mpirun` is {found}{_hazard_of(found)}",
             f"Start jobs with `pytorch-mpi run`, or with {ours.path} by its full path.",
             "warning",
         )
     )
+
+
+def _hazard_of(program: str) -> str:
+    """Under torchrun, a PyTorch that links that MPI runs on it, which no trial job shows."""
+    try:
+        version = f"Open MPI v{mpirun.find(program).version}"
+    except CommandError:
+        return ""
+    is_unsafe = mpi_libraries.is_unsafe_with_threads(version, platform.machine())
+    return f", and its {version} can hang or crash on Arm" * is_unsafe
 
 
 def check_all(report: Report, layout: Layout) -> None:

@@ -198,9 +198,9 @@ def _explain_error(host: str, facts: Message) -> Finding:
             f"{_REINSTALL} {_LIBRARY_PATH}",
         )
     if facts["failed_step"] == "load":
-        return Finding(
-            host, "PyTorch", f"PyTorch or the backend does not load ({error})", _REINSTALL
-        )
+        cause = f"PyTorch or the backend does not load ({error})"
+        # That error has its own remedy, and the same packages again would not help.
+        return Finding(host, "PyTorch", cause, "" if "does not fit" in error else _REINSTALL)
     if facts["failed_step"] == "gpu":
         return Finding(
             host,

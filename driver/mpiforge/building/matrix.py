@@ -1,7 +1,7 @@
 """Builds many targets one by one, and goes on past those that fail."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpiforge import progress
 from mpiforge.building.build import build
@@ -9,7 +9,8 @@ from mpiforge.building.workspace import check_can_build
 from mpiforge.channel.records import lowest_level
 from mpiforge.config import Config, Target
 from mpiforge.errors import MpiforgeError, PackageError
-from mpiforge.planning.plan import Step, plan
+from mpiforge.machine.detection import detect
+from mpiforge.planning.plan import plan
 from mpiforge.planning.resolve import resolve
 from mpiforge.settings import Settings
 
@@ -23,31 +24,35 @@ class Outcome:
 
 
 def build_each(settings: Settings, config: Config, targets: Sequence[Target]) -> Iterator[Outcome]:
-    # By fingerprint, since many targets share a package that takes long to fail.
+    # A mistake in a recipe shows here, and so cannot pass for a target that is unavailable.
+    resolve(settings, config, targets)
+    own_system = (detect(config.machines).target or "").partition("-")[0]
     failures: dict[str, str] = {}
     for target in targets:
-        try:
-            check_can_build(settings, [target])
-            lacking = _lacking(settings, config, target)
-        except MpiforgeError as error:
-            progress.warn(f"{target.id}: {error}")
-            yield Outcome(target.id, "unavailable", error.summary)
-            continue
-        if known := next(filter(None, (failures.get(s.record.fingerprint) for s in lacking)), ""):
-            yield Outcome(target.id, "failed", known)
-            continue
-        try:
-            built = build(settings, config, [target])
-        except MpiforgeError as error:
-            progress.warn(f"{target.id}: {error}")
-            if isinstance(error, PackageError):
-                failures[error.fingerprint] = error.summary
-            yield Outcome(target.id, "failed", error.summary)
-        else:
-            yield Outcome(target.id, lowest_level(built.records_of(target.id)))
+        # This machine's GPU says nothing about another board's.
+        hides_gpu = settings.no_gpu_tests or target.system != own_system
+        yield _build(replace(settings, no_gpu_tests=hides_gpu), config, target, failures)
 
 
-def _lacking(settings: Settings, config: Config, target: Target) -> list[Step]:
-    """This also fetches the sources and solves PyTorch."""
-    planned = plan(resolve(settings, config, [target], purpose="build"))
-    return [step for step in planned.steps if step.action == "build"]
+def _build(settings: Settings, config: Config, target: Target, failures: dict[str, str]) -> Outcome:
+    """`failures` is by fingerprint, since many targets share a package that takes long to fail."""
+    try:
+        check_can_build(settings, [target])
+        # This fetches the sources, and solves PyTorch.
+        steps = plan(resolve(settings, config, [target], purpose="build")).steps
+    except MpiforgeError as error:
+        progress.warn(f"{target.id}: {error}")
+        return Outcome(target.id, "unavailable", error.summary)
+    for step in steps:
+        if step.record.fingerprint in failures:
+            return Outcome(target.id, "failed", failures[step.record.fingerprint])
+    try:
+        return Outcome(
+            target.id, lowest_level(build(settings, config, [target]).records_of(target.id))
+        )
+    except (MpiforgeError, OSError) as error:
+        progress.warn(f"{target.id}: {error}")
+        summary = str(error).partition("\n")[0]
+        if isinstance(error, PackageError):
+            failures[error.fingerprint] = summary
+        return Outcome(target.id, "failed", summary)

@@ -150,6 +150,8 @@ class _Maker:
 
     def make(self, recipe: RenderedRecipe, carried: Sequence[Record]) -> Path:
         self._log.unlink(missing_ok=True)
+        subject = f"PyTorch {self.interpreter.torch} on {self.target.id}"
+        Log(self._log).write(f"mpiforge {project_version()}: export a wheel for {subject}")
         (source,) = recipe.path_digests
         files.copy_tree((recipe.folder / source).resolve(), self.root / "source")
         files.copy_tree(recipe.folder, self.root / "recipe")

@@ -141,6 +141,7 @@ def _environment(settings: Settings) -> Iterator[tuple[str, str]]:
         "TORCH_FROM": settings.torch_from,
         "SOURCES": settings.sources,
         "BUILDER": settings.builder != default.builder and settings.builder,
+        "NO_GPU_TESTS": settings.no_gpu_tests and "1",
         "CUDA_HOME": settings.cuda_home and str(settings.cuda_home.absolute()),
         "RECIPES": settings.recipes != default.recipes and _in_repository(settings.recipes),
         "VARIANTS": ":".join(map(_in_repository, settings.variants)),

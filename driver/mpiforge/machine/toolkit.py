@@ -33,7 +33,5 @@ def check(variant: Mapping[str, str], target: Target) -> None:
             f"{target.id} needs the CUDA {target.cuda} toolkit",
             f"{home} holds CUDA {version}." if version else f"{home} has no include/cuda.h.",
             "Install it and pass --cuda-home, or choose a target with another CUDA version.",
-            f"`mpiforge targets '{target.system}-cu{version.replace('.', '')}-*'` lists those."
-            if version
-            else "",
+            f"`mpiforge targets '{target.system}-*'` lists those.",
         )
