@@ -41,7 +41,7 @@ GLOO_AND_THEN_OURS = """
     model(torch.tensor([2.0 * dist.get_rank()])).backward()
     say(model.module.weight.grad.item(), dist.is_mpi_available())
     ours = [name for name, value in vars(dist.distributed_c10d).items()
-            if "pytorch_mpi" in getattr(getattr(value, "__code__", None), "co_filename", "")]
+            if type(value) is type(ask) and "pytorch_mpi" in value.__code__.co_filename]
     assert sorted(ours) == ["init_process_group", "is_mpi_available", "new_group"], ours
     dist.barrier()
 """

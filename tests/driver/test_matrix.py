@@ -181,7 +181,7 @@ def test_jetpack_7_2s_toolkit_has_targets(steps, tmp_path):
         assert package.recipe.variant["toolkit"] == "system"
         toolkit.check({**package.recipe.variant, "cuda_home": str(tmp_path)}, package.target)
 
-    with pytest.raises(InputError, match="holds CUDA 13.2"):
+    with pytest.raises(InputError, match=r"holds CUDA 13\.2"):
         check("jp7-cu130-py312-torch2.9")
     for series in ("2.12", "2.16"):
         check(f"jp7-cu132-py312-torch{series}")
