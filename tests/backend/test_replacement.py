@@ -105,6 +105,7 @@ def test_a_group_that_is_to_be_encrypted_is_refused():
 
 
 @pytest.mark.ranks(3)
+@without_nccl
 def test_object_collectives_under_nccl_with_detailed_debugging():
     group, found = dist.new_group(backend="nccl"), [None] * 3
     dist.set_debug_level(dist.DebugLevel.DETAIL)
