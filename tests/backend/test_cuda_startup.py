@@ -158,7 +158,13 @@ def test_nccl_is_replaced_on_a_jetson_and_left_alone_elsewhere(tmp_path, is_jets
 def test_the_packages_own_test_puts_only_two_ranks_on_the_gpu():
     recipe = jobs.HERE.parents[1] / "recipes/pytorch-mpi"
     command = ["sh", "-c", 'cd "$0" && bash tests/four_ranks.sh', recipe]
-    outcome = jobs.finish(jobs.start(command, **cuda_jobs.variables("host")))
+    # Our Open MPI has these by default.
+    defaults = {
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMPI_MCA_pml_ucx_tls": "any",
+    }
+    variables = cuda_jobs.variables("host", **defaults, UCX_MODULES="^cuda", UCX_TLS="self,sm")
+    outcome = jobs.finish(jobs.start(command, **variables))
     assert outcome.stdout.splitlines() == [
         *["4 ranks have all-reduced on cpu"] * 3,
         *["2 ranks have all-reduced on cuda"] * 2,
