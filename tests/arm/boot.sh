@@ -17,7 +17,7 @@ cp -rL "$here/../../recipes" "$root/recipes"
   # All modules would be three times as much as the rest.
   find . \( -path ./boot -o -name '*.ko' -o -path ./usr/share/doc \) -prune -o -print
   modprobe --dirname . --set-version "$kernel" --show-depends --all \
-    9p 9pnet_virtio virtio_pci dummy crc32_generic rdma_rxe rdma_ucm | sed -n "s|^insmod $PWD/||p" | sort -u | xargs -n 1
+    9p 9pnet_virtio virtio_pci dummy crc32_generic rdma_rxe rdma_ucm | grep -o 'lib/modules/.*\.ko' | sort -u
 ) | cpio --quiet --create --format newc --directory "$root" >"$work/initrd"
 
 timeout 3600 qemu-system-aarch64 -machine virt -cpu "$QEMU_CPU" -smp 2 -m 6G -nographic -nic none -no-reboot \

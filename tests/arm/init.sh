@@ -1,10 +1,11 @@
 #!/bin/bash
-# The emulated machine's first process. When it ends, so does the machine.
+# The emulated machine's first process. When it ends, it powers the machine off.
 set -euo pipefail
 
 export HOME=/root PREFIX=$WORK/prefix
 export PATH=$PREFIX/bin:/usr/sbin:/usr/bin:/sbin:/bin
 mount -t proc proc /proc
+trap 'echo o >/proc/sysrq-trigger; sleep 60' EXIT
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 ln -s /proc/self/fd /dev/fd
