@@ -34,7 +34,8 @@ in_recipe() (
 )
 
 export MACHINE=aarch64 GPU=true RDMA=true GPU_TEST=gpu-if-aware
-export CC=$WORK/compilers/bin/aarch64-conda-linux-gnu-cc
+# Packaging would have made the libraries' search paths relative, which this linker needs.
+export CC="$WORK/compilers/bin/aarch64-conda-linux-gnu-cc -Wl,-rpath-link,$PREFIX/lib"
 in_recipe ucx bash tests/features.sh
 in_recipe openmpi bash tests/features.sh
 in_recipe openmpi bash tests/two_ranks.sh
