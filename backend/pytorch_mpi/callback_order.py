@@ -1,18 +1,20 @@
 """Keeps the collectives that a future's callback starts in the same order on every rank.
 
-The extension runs them right after the future's own collective. That is their place if the callback
-was added before the group's next call. One that is added later must come after the calls made in
-between, as it does on a rank whose future was already done. PyTorch does not tell a backend when a
-callback is added, so the methods that add one are wrapped.
-
-What a callback starts on any other group cannot be kept in order, but is checked: see turns.hpp.
+A callback holds a position in its group's queue from when it is added: see callbacks/order.hpp in
+the extension. PyTorch does not tell a backend of that moment, so the methods that add one are
+wrapped. PyTorch also runs a future's callbacks depth first, and a later one would then wait for
+the position of an earlier one that cannot run. So each gets a future of its own, its *trigger*,
+and those are completed in the order of adding.
 """
 
+import bisect
 import contextlib
 import functools
+import itertools
+import threading
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,78 +22,102 @@ import torch.distributed as dist
 
 Method = Callable[..., Any]
 
-# The handle that a future comes from, and through how many calls of `then`.
-_handles: WeakKeyDictionary[Any, tuple[Any, int]] = WeakKeyDictionary()
-# The group that keeps the calls of a future's callbacks in order, if one does.
-_groups: WeakKeyDictionary[Any, int | None] = WeakKeyDictionary()
+
+class _Waiting(NamedTuple):
+    callback: Any  # They sort by their positions.
+    future: Any
+    trigger: Any
+
+
+class _Backlog:
+    """One group's callbacks that have yet to start."""
+
+    def __init__(self) -> None:
+        self.waiting: list[_Waiting] = []
+        # The futures of later ones need no look, since those will ask for it when they are done.
+        self.latest_due: Any = None
+
+    def take_ready(self) -> _Waiting | None:
+        due = itertools.takewhile(lambda each: not self.latest_due < each.callback, self.waiting)
+        ready = next((each for each in due if each.future.done()), None)
+        if ready is None or not ready.callback.may_start():
+            return None
+        self.waiting.remove(ready)
+        return ready
+
+
+# The collective that a future stems from, if its callbacks are kept in order.
+_sources: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_backlogs: dict[int, _Backlog] = {}
+_lock = threading.RLock()
 
 
 @functools.cache
 def install(native: ModuleType) -> None:
-    get_future = dist.Work.get_future
+    future_type = torch._C.Future
+    get_future, wait = dist.Work.get_future, future_type.wait
+    when_done = future_type.add_done_callback
 
     @functools.wraps(get_future)
     def remembering(work: Any) -> Any:
         future = get_future(work)
-        _handles[future] = work, 0
-        _groups[future] = native.group_of_collective(work)
+        _sources[future] = native.source_of(work)
         return future
 
+    @functools.wraps(wait)
+    def letting_others_run(future: Any) -> Any:
+        return wait(future) if future.done() else native.while_blocked(lambda: wait(future))
+
     dist.Work.get_future = remembering
-    torch._C.Future.wait = _catching_up(torch._C.Future.wait, native)
+    future_type.wait = letting_others_run
     for name in ("then", "add_done_callback"):
-        add = _in_order(getattr(torch._C.Future, name), native)
-        setattr(torch._C.Future, name, _catching_up(add, native))
+        setattr(future_type, name, _in_order(getattr(future_type, name), when_done, native))
+    native.set_callback_runner(_run_ready)
 
 
-def _catching_up(method: Method, native: ModuleType) -> Method:
-    """Let a callback find the futures done that were made before it was added."""
-
-    @functools.wraps(method)
-    def wrapped(future: Any, *arguments: Any) -> Any:
-        if not future.done():
-            native.catch_up_with_callback()
-        return method(future, *arguments)
-
-    return wrapped
-
-
-def _in_order(add: Method, native: ModuleType) -> Method:
-    def add_in_place(future: Any, callback: Method) -> Any:
-        if future not in _handles or future.done():
-            return add(future, callback)
-        work, depth = _handles[future]
-        if place := native.behind_later_calls(work, depth):
-            work, depth = place, 0
-            result = add(place.get_future(), lambda _: callback(_synchronized(future)))
-        else:
-            result = add(future, callback)
-        if result is not None:
-            _handles[result] = work, depth + 1
-        return result
-
+def _in_order(add: Method, when_done: Method, native: ModuleType) -> Method:
     @functools.wraps(add)
-    def wrapped(future: Any, callback: Method) -> Any:
-        turn = native.CallbackTurn(_groups.get(future))
-        result = add_in_place(future, _in_its_turn(callback, turn))
+    def wrapped(future: Any, function: Method) -> Any:
+        callback = native.Callback(_sources.get(future), future.done())
+        source = callback.source
+
+        def run(done: Any) -> Any:
+            with callback:
+                return function(done)
+
+        if callback.holds_position:
+            trigger = torch._C.Future(source.devices)
+            result = add(trigger, lambda _: run(_synchronized(future)))
+            with _lock:
+                backlog = _backlogs.setdefault(source.group, _Backlog())
+                bisect.insort(backlog.waiting, _Waiting(callback, future, trigger))
+                backlog.latest_due = backlog.latest_due or callback
+            when_done(future, lambda _: _run_ready(source.group, callback))
+        else:
+            result = add(future, run)
         if result is not None:
-            _groups[result] = turn.group
+            _sources[result] = source
         return result
 
     return wrapped
+
+
+def _run_ready(group: int, due: Any = None) -> None:
+    """Run the group's callbacks up to `due`, or all, as far as their futures are done."""
+    while True:
+        with _lock:
+            if not (backlog := _backlogs.get(group)):
+                return
+            backlog.latest_due = max(backlog.latest_due, due or backlog.waiting[-1].callback)
+            if not (ready := backlog.take_ready()):
+                return
+            if not backlog.waiting:
+                del _backlogs[group]
+        ready.trigger.set_result(None)
 
 
 def _synchronized(future: Any) -> Any:
     """Make the current streams wait for the future's, as PyTorch does for its own callbacks."""
-    if future.done():
-        with contextlib.suppress(Exception):  # Its error is for the callback to find.
-            future.wait()
+    with contextlib.suppress(Exception):  # Its error is for the callback to find.
+        future.wait()
     return future
-
-
-def _in_its_turn(callback: Method, turn: Any) -> Method:
-    def run(future: Any) -> Any:
-        with turn:
-            return callback(future)
-
-    return run

@@ -22,7 +22,7 @@ def local_gpu() -> int:
 
 
 @contextlib.contextmanager
-def in_either_order(chosen: Settings) -> Iterator[None]:
+def init_cuda_for_mpi(chosen: Settings) -> Iterator[None]:
     """Start MPI inside this. A variable that the user has set stays as it is."""
     defaults = {}
     if chosen.device_path == "direct":

@@ -23,6 +23,7 @@ from pytorch_mpi import (
     mpi_installation,
     replacement,
     settings,
+    store,
 )
 
 
@@ -49,11 +50,11 @@ class World:
         self.size: int = native.size()
 
         detail = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        address = "127.0.0.1" if native.is_one_machine() else address
+        address = store.LOOPBACK if native.is_one_machine() else address
         report = {
             "variables": chosen.shared()
             | {"TORCH_DISTRIBUTED_DEBUG": "DETAIL" if detail else "OFF"},
-            "store": native.serve_store(address) if self.rank == 0 else None,
+            "store": store.serve(native, address) if self.rank == 0 else None,
             "name": os.urandom(8).hex(),
             "host": socket.gethostname(),
         }
@@ -67,8 +68,8 @@ class World:
     def open_store(self, timeout: timedelta) -> object:
         """Return a store without the keys of any earlier default group."""
         self._stores_opened += 1
-        store = self._native.open_store(self._store_address, timeout)
-        return dist.PrefixStore(f"default_pg_{self._stores_opened}", store)
+        shared = store.open_lazily(self._native, self._store_address, timeout)
+        return dist.PrefixStore(f"default_pg_{self._stores_opened}", shared)
 
     def make_group(
         self, ranks: Sequence[int], timeout: timedelta, named: replacement.NamedBackends
@@ -158,7 +159,7 @@ def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: tim
 
     chosen = settings.read()
     _native = extension.load()
-    with cuda_startup.in_either_order(chosen), as_rank as adopted:
+    with cuda_startup.init_cuda_for_mpi(chosen), as_rank as adopted:
         _warn_of_another_mpi()
         lifeline, address = adopted or (None, agent_link.own_address())
         if lifeline is not None:

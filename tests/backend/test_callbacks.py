@@ -4,6 +4,7 @@ import contextlib
 import random
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -184,6 +185,89 @@ def test_callbacks_on_branches_of_a_future_run_in_the_order_of_adding(path):
     third = first.then(lambda _: dist.all_reduce(tensors[2]))
     torch.futures.wait_all([second, third])
     assert tensors.flatten().tolist() == [3, 30, 300]
+
+
+def after_the_others_have_called(late_rank):
+    dist.barrier()
+    if dist.get_rank() == late_rank:
+        time.sleep(0.3)
+
+
+@pytest.mark.parametrize("inner", ["calls", "makes no call"])
+def test_a_callback_may_run_inside_an_earlier_one(path, inner):
+    """The earlier one completes its future. Rank 1 adds each when its future is done."""
+    tensors, promise = torch.tensor([10.0**power for power in range(5)]), torch.futures.Future()
+
+    def start(index):
+        future = dist.all_reduce(tensors[index], async_op=True).get_future()
+        return future.wait() and future if dist.get_rank() == 1 else future
+
+    def outer(_):
+        promise.set_result(None)
+        if inner == "makes no call":
+            time.sleep(0.05)
+            dist.all_reduce(tensors[4])
+
+    after_the_others_have_called(1)
+    futures = [start(0).then(outer), start(1).then(lambda _: dist.all_reduce(tensors[2]))]
+    dist.all_reduce(tensors[3], async_op=True)
+    futures.append(promise.then(lambda _: inner == "calls" and dist.all_reduce(tensors[4])))
+    torch.futures.wait_all(futures)
+    dist.barrier()
+    assert tensors.tolist() == [3 * 10**power for power in range(5)]
+
+
+def test_a_callback_that_is_stuck_holds_up_no_other_groups(path):
+    groups, may_go_on = [dist.new_group() for _ in range(2)], threading.Event()
+    after_the_others_have_called(1)
+    first, second = (dist.barrier(group, async_op=True).get_future() for group in groups)
+    if dist.get_rank() != 1:
+        first = first.then(lambda _: may_go_on.wait(30))
+        second = second.then(lambda _: may_go_on.set())
+    assert first.wait() or dist.get_rank() == 1
+    second.wait()
+
+
+def test_a_callback_may_poll_the_future_of_its_own_call(path):
+    tensor = torch.ones(1 << 16)
+
+    def callback(_):
+        future = dist.all_reduce(tensor, async_op=True).get_future()
+        while not future.done():
+            time.sleep(0.001)
+
+    after_the_others_have_called(1)
+    dist.barrier(async_op=True).get_future().then(callback).wait()
+    assert tensor.unique().tolist() == [3]
+
+
+def test_a_thread_that_waits_runs_no_callback_of_a_collective(path):
+    """A signal's handler could raise there, and the callback's position would never be given up."""
+    after_the_others_have_called(1)
+    work = dist.barrier(async_op=True)
+    future = work.get_future()
+    is_added_in_time = not future.done() and dist.get_rank() != 1
+    thread = future.then(lambda _: threading.get_ident())
+    work.wait()
+    assert thread.wait() != threading.get_ident() or not is_added_in_time
+
+
+def test_callbacks_that_wait_do_not_each_take_a_thread(path):
+    tensors, counts = torch.ones(200, 1), []
+
+    def count_threads():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    def callback(done):
+        dist.all_reduce(done.value()[0], async_op=True).get_future().wait()
+        counts.append(count_threads())
+
+    before = count_threads()
+    after_the_others_have_called(1)
+    futures = [dist.all_reduce(tensor, async_op=True).get_future() for tensor in tensors]
+    torch.futures.wait_all([future.then(callback) for future in futures])
+    assert tensors.unique().tolist() == [9]
+    assert max(counts) < before + 10
 
 
 def test_a_callback_may_wait_for_a_batch_that_ended_with_its_own_transfer(path):

@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from concurrent.futures import Future
 from datetime import timedelta
 
 import cuda_jobs
@@ -155,18 +156,20 @@ def test_no_stream_waits_for_a_thread_that_needs_the_gil():
     """An extension may hold the GIL while it waits for that stream."""
     warm_up()
     is_freeing, may_go_on, on_gpu = threading.Event(), threading.Event(), full(5, 1)
+    was_released = Future()
     make_late(1)
     on_cpu = torch.ones(5)
     if dist.get_rank() == 0:
-        weakref.finalize(on_cpu, lambda: is_freeing.set() or may_go_on.wait(10))
+        weakref.finalize(
+            on_cpu, lambda: is_freeing.set() or was_released.set_result(may_go_on.wait(10))
+        )
     dist.all_reduce(on_cpu, async_op=True)
     del on_cpu
     assert dist.get_rank() == 1 or is_freeing.wait(10)
     dist.all_reduce(on_gpu)
-    has_result = torch.cuda.current_stream().query()
-    may_go_on.set()
-    assert has_result or dist.get_rank() == 1
     assert holds(on_gpu, 2)
+    may_go_on.set()
+    assert dist.get_rank() == 1 or was_released.result(10)
 
 
 @in_each_mode(2)

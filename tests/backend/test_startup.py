@@ -184,7 +184,7 @@ def test_another_pytorch_still_imports_and_says_what_to_reinstall(tmp_path, line
 def test_the_version_names_the_project_pytorch_and_the_protocols():
     repository = jobs.HERE.parents[1]
     project = re.search(r'(?m)^version = "(.*)"', (repository / "pyproject.toml").read_text())[1]
-    header = (repository / "backend/csrc/transports/transport.hpp").read_text()
+    header = (repository / "backend/csrc/core/transports/transport.hpp").read_text()
     wire = re.search(r"kWireProtocol = (\d+)", header)[1]
     assert jobs.finish(jobs.start(["pytorch-mpi", "--version"])).succeeded().stdout == (
         f"pytorch-mpi {project} (built for PyTorch {torch.__version__}, wire protocol {wire}, "

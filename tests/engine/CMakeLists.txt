@@ -13,7 +13,7 @@ foreach(sanitizer thread address)
   add_executable(${sanitizer} ${tests} ${ENGINE_SOURCES})
   # One file for each program spares reading the same headers twenty times.
   set_target_properties(${sanitizer} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_include_directories(${sanitizer} PRIVATE "${ENGINE_DIR}")
+  target_include_directories(${sanitizer} PRIVATE "${CSRC}")
   target_compile_definitions(${sanitizer} PRIVATE DOCTEST_CONFIG_IMPLEMENT_WITH_MAIN)
   target_compile_options(${sanitizer} PRIVATE -O1 -g1 -Wall -Wextra -fsanitize=${sanitizer})
   target_link_options(${sanitizer} PRIVATE -fsanitize=${sanitizer})

@@ -6,7 +6,7 @@
 #include <list>
 #include <random>
 
-#include "algorithms/algorithms.hpp"
+#include "core/algorithms/algorithms.hpp"
 #include "device.hpp"
 
 namespace pytorch_mpi::tests {
@@ -82,20 +82,20 @@ inline void combine_all(std::byte* result, const std::byte* const* sources, int 
 
 constexpr Kernel kCombine{combine_all, sizeof(Word), true, true};
 
-inline Layout in_blocks(int size, int per_machine) {
+inline MachineMap in_blocks(int size, int per_machine) {
   std::vector<int> machines(size);
   for (int rank = 0; rank < size; ++rank) machines[rank] = rank / per_machine;
-  return Layout(machines);
+  return MachineMap(machines);
 }
 
-inline Layout dealt_round(int size, int machines) {
+inline MachineMap dealt_round(int size, int machines) {
   std::vector<int> names(size);
   for (int rank = 0; rank < size; ++rank) names[rank] = rank % machines;
-  return Layout(names);
+  return MachineMap(names);
 }
 
 // On two machines or more, if there are as many ranks.
-inline Layout any_layout(int size, std::minstd_rand& random) {
+inline MachineMap any_layout(int size, std::minstd_rand& random) {
   if (size == 1 || random() % 3 == 0) return in_blocks(size, 1);
   const int machines = 2 + random() % (size - 1);
   std::vector<int> names(size);
@@ -103,7 +103,7 @@ inline Layout any_layout(int size, std::minstd_rand& random) {
     names[rank] = rank < machines ? rank : random() % machines;
   random() % 2 ? std::sort(names.begin(), names.end())
                : std::shuffle(names.begin(), names.end(), random);
-  return Layout(names);
+  return MachineMap(names);
 }
 
 // What all ranks have in common.
@@ -113,20 +113,20 @@ struct Case {
   size_t length;  // In words. An all-to-all's parts are up to this long.
   int root = 0;
   size_t piece_bytes = 32;
-  std::shared_ptr<const Layout> layout = std::make_shared<Layout>(in_blocks(size, 1));
+  std::shared_ptr<const MachineMap> machine_map = std::make_shared<MachineMap>(in_blocks(size, 1));
   Codec codec = Codec::kNone;
   Word stride = 40503;  // From one value to the next. With a short one, they compress.
 
-  Case on(Layout other) const {
+  Case on(MachineMap other) const {
     Case moved = *this;
-    moved.layout = std::make_shared<Layout>(std::move(other));
+    moved.machine_map = std::make_shared<MachineMap>(std::move(other));
     return moved;
   }
 
   std::string text() const {
     std::string leaders;
     for (int rank = 0; rank < size; ++rank)
-      leaders += " " + std::to_string(layout->machine_of(rank)[0]);
+      leaders += " " + std::to_string(machine_map->machine_of(rank)[0]);
     return std::string(subject.name) + " of " + std::to_string(length) + " words with root " +
            std::to_string(root) + " on ranks led by" + leaders;
   }

@@ -4,7 +4,7 @@
 #include <list>
 #include <random>
 
-#include "base/memory.hpp"
+#include "core/base/device_memory.hpp"
 
 namespace pytorch_mpi::tests {
 
@@ -12,7 +12,7 @@ class LateDevice final : public DeviceMemory {
  public:
   static constexpr std::byte kMask{0x5a};
 
-  // Finishes the oldest copy of one kind, by the seed. Returns false if there was none.
+  // Finishes the oldest copy of one stream, by the seed. Returns false if there was none.
   bool advance() {
     for (size_t tried = 0, kind = random_(); tried < std::size(queues_); ++tried) {
       Queue& queue = queues_[(kind + tried) % std::size(queues_)];
@@ -26,15 +26,26 @@ class LateDevice final : public DeviceMemory {
     return false;
   }
 
-  IsDone start_download(std::byte* host, Span from) override {
-    return start(queues_[0], {host, from.data, from.size, kMask});
+  void queue_download(std::byte* host, Span from) override {
+    queues_[kMain].copies.push_back({host, from.data, from.size, kMask});
   }
-  IsDone start_upload(Span to, const std::byte* host) override {
-    return start(queues_[1], {to.data, host, to.size, kMask});
+  void queue_upload(Span to, const std::byte* host) override {
+    queues_[kUploads].copies.push_back({to.data, host, to.size, kMask});
   }
-  IsDone start_copy(Span to, Span from) override {
-    return start(queues_[2], {to.data, from.data, from.size, std::byte{0}});
+  void queue_copy(Span to, Span from) override {
+    queues_[kMain].copies.push_back({to.data, from.data, from.size, std::byte{0}});
   }
+  IsDone record(Name stream) override {
+    return [this, &queue = queues_[stream],
+            number = queues_[stream].finished + queues_[stream].copies.size()] {
+      if (random_() % 2) advance();
+      return queue.finished >= number;
+    };
+  }
+  // Streams that wait need threads, which ThreadedGpu has.
+  void queue_wait(Name, Counter&, uint32_t) override { std::abort(); }
+  void queue_write(Name, Counter&, uint32_t) override { std::abort(); }
+  void put_behind(Name, Name) override { std::abort(); }
   // A new one of the very size, which AddressSanitizer guards.
   std::byte* window(size_t bytes) override { return (window_ = allocate_pinned(bytes)).get(); }
   std::shared_ptr<std::byte> allocate(size_t bytes) override { return allocate_pinned(bytes); }
@@ -57,15 +68,7 @@ class LateDevice final : public DeviceMemory {
     size_t finished = 0;
   };
 
-  IsDone start(Queue& queue, Copy copy) {
-    queue.copies.push_back(copy);
-    return [this, &queue, number = queue.finished + queue.copies.size()] {
-      if (random_() % 2) advance();
-      return queue.finished >= number;
-    };
-  }
-
-  Queue queues_[3];
+  Queue queues_[2];
   std::shared_ptr<std::byte> window_;
   std::minstd_rand random_;
 };

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <random>
 
-#include "base/call.hpp"
+#include "core/base/call.hpp"
 
 namespace pytorch_mpi::tests {
 

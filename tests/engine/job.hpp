@@ -7,9 +7,9 @@
 #include <thread>
 
 #include "cases.hpp"
-#include "executor/executor.hpp"
+#include "core/executor/executor.hpp"
+#include "core/transports/shared_queues.hpp"
 #include "network.hpp"
-#include "transports/shared_queues.hpp"
 
 namespace pytorch_mpi::tests {
 
@@ -30,18 +30,30 @@ struct Rank {
             // So small that slots are reused, with blocks of one piece or of several.
             rank % 2 ? 256 : 2048) {}
 
-  void start(const Case& test, Clock::duration timeout, bool on_device = false) {
+  void start(const Case& test, Clock::duration its_timeout, bool on_device = false) {
+    timeout = its_timeout;
     part.emplace(test, members.rank(), on_device ? &device : nullptr);
     executor.start(part->call,
-                   {test.subject.algorithm, test.piece_bytes, test.layout.get(), test.codec},
+                   {test.subject.algorithm, test.piece_bytes, test.machine_map.get(), test.codec},
                    timeout);
   }
   // Returns the error, or nothing.
   std::string finish() {
     try {
-      executor.finish();
+      Deadline deadline(members, timeout);
+      for (Backoff backoff; !executor.is_finished();) {
+        const size_t steps = executor.steps_taken();
+        const bool moved = executor.advance();
+        if (executor.steps_taken() != steps) {
+          deadline = {members, timeout};
+        } else if (!executor.is_finished() && deadline.tick(moved)) {
+          executor.check(deadline);
+        }
+        backoff.pause(moved);
+      }
       return "";
     } catch (const CommunicationError& error) {
+      executor.abandon();
       return error.what();
     }
   }
@@ -51,6 +63,7 @@ struct Rank {
   LateDevice device;
   Executor executor;
   std::optional<Part> part;
+  Clock::duration timeout = kPatience;
   size_t steps_taken = 0;
   size_t most_steps = SIZE_MAX;
 };

@@ -7,8 +7,8 @@
 #include <numeric>
 #include <random>
 
-#include "algorithms/algorithms.hpp"
-#include "transports/transport.hpp"
+#include "core/algorithms/algorithms.hpp"
+#include "core/transports/transport.hpp"
 
 namespace pytorch_mpi::tests {
 
@@ -43,6 +43,7 @@ class InProcessMembers final : public Members {
       : Members(all_ranks(network.size), rank), network_(network) {}
 
   bool has_exited(int peer) override { return network_.exited[peer]; }
+  bool is_exiting() const override { return network_.exited[rank_]; }
   void notify(int peer, const std::string& content) override {
     const std::lock_guard lock(network_.mutex);
     network_.notices[peer].push_back({rank_, content});
@@ -110,7 +111,7 @@ class InProcessTransport final : public Transport {
   }
 
   // A message that is only delayed counts as movement, so that "nothing moved" means "stuck".
-  bool progress(Landing& landing) override {
+  bool progress(ReceiveBuffers& buffers) override {
     const std::lock_guard lock(network_.mutex);
     bool moved = false;
     for (int peer = 0; peer < network_.size; ++peer) {
@@ -120,7 +121,7 @@ class InProcessTransport final : public Transport {
         moved = true;
       }
       Link& link = network_.link(peer, rank_);
-      if (!link.packets.empty()) moved |= land(link, peer, landing);
+      if (!link.packets.empty()) moved |= land(link, peer, buffers);
     }
     return moved;
   }
@@ -136,10 +137,10 @@ class InProcessTransport final : public Transport {
     size_t sent = 0, known_released = 0;
   };
 
-  bool land(Link& link, int peer, Landing& landing) {
+  bool land(Link& link, int peer, ReceiveBuffers& buffers) {
     Packet& packet = link.packets.front();
     std::optional<Piece> room = Piece{{packet.enclosed.data(), packet.enclosed.size()}};
-    if (packet.apart.size) room = landing.room_for(peer, packet.header);
+    if (packet.apart.size) room = buffers.room_for(peer, packet.header);
     if (!room) return false;
     if (random_() % 4 == 0) return true;
     std::copy_n(packet.apart.data, packet.apart.size, room->bytes.data);

@@ -64,7 +64,7 @@ TEST_CASE("ranks in threads of their own may run ahead of each other") {
       Job(size, path, size).in_threads([&](Rank& rank) {
         std::minstd_rand shared(size), own(rank.members.rank() + 1);
         const std::vector<Subject> subjects = subjects_for(size);
-        std::vector<Layout> layouts;
+        std::vector<MachineMap> layouts;
         while (layouts.size() < 7) layouts.push_back(any_layout(size, shared));
         for (int call = 0; call < 300; ++call) {
           const Case test = Case{subjects[shared() % subjects.size()], size, shared() % 200,
@@ -87,9 +87,9 @@ TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one siz
     const Topology topology{in_blocks(size, size), false, kPiece + 5};
     Case test{
         {"all_reduce", CallKind::kAllReduce, nullptr}, size, size * 3 * kPiece / sizeof(Word)};
-    const Choice choice = choose(Part(test, 0).call, 0, topology);
-    test.subject.algorithm = choice.algorithm;
-    test.piece_bytes = choice.piece_bytes;
+    const Schedule schedule = choose(Part(test, 0).call, 0, topology);
+    test.subject.algorithm = schedule.algorithm;
+    test.piece_bytes = schedule.piece_bytes;
     for (Rank& rank : job.ranks) rank.start(test, kPatience);
     job.take_turns();
     REQUIRE(job.is_right());
@@ -111,8 +111,8 @@ TEST_CASE("all ranks choose alike") {
         const Case test{subject, size, length, size - 1};
         const Part first_part(test, 0), last_part(test, size - 1);
         for (const Topology& topology : topologies) {
-          const Choice first = choose(first_part.call, 0, topology);
-          const Choice last = choose(last_part.call, size - 1, topology);
+          const Schedule first = choose(first_part.call, 0, topology);
+          const Schedule last = choose(last_part.call, size - 1, topology);
           const bool may_differ = subject.kind == CallKind::kAllToAll && topology.link_rate > 0;
           CHECK_MESSAGE((may_differ || first.name() == last.name()), test.text());
           CHECK_MESSAGE(first.piece_bytes == last.piece_bytes, test.text());

@@ -1,7 +1,7 @@
 // Frames: what comes back out of them, and what happens if they are damaged.
 #include <cmath>
 
-#include "codecs/frames.hpp"
+#include "core/codecs/frames.hpp"
 #include "floats.hpp"
 
 namespace pytorch_mpi::tests {

@@ -5,11 +5,11 @@
 namespace pytorch_mpi::tests {
 namespace {
 
-size_t bytes_between(Job& job, const Layout& layout, bool are_apart) {
+size_t bytes_between(Job& job, const MachineMap& machine_map, bool are_apart) {
   size_t bytes = 0;
-  for (int from = 0; from < layout.size(); ++from) {
-    for (int to = 0; to < layout.size(); ++to)
-      bytes += layout.are_apart(from, to) == are_apart ? job.network.link(from, to).bytes : 0;
+  for (int from = 0; from < machine_map.size(); ++from) {
+    for (int to = 0; to < machine_map.size(); ++to)
+      bytes += machine_map.are_apart(from, to) == are_apart ? job.network.link(from, to).bytes : 0;
   }
   return bytes;
 }
@@ -31,8 +31,8 @@ TEST_CASE("every algorithm is right with lossless frames, which only leave a mac
         for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 3 == 0);
         job.take_turns();
         REQUIRE_MESSAGE(job.is_right(), test.text());
-        apart[is_coded] = bytes_between(job, *test.layout, true);
-        within[is_coded] = bytes_between(job, *test.layout, false);
+        apart[is_coded] = bytes_between(job, *test.machine_map, true);
+        within[is_coded] = bytes_between(job, *test.machine_map, false);
       }
       CHECK_MESSAGE(apart[true] <= 0.9 * apart[false], test.text());
       CHECK_MESSAGE(within[true] == within[false], test.text());
@@ -41,13 +41,13 @@ TEST_CASE("every algorithm is right with lossless frames, which only leave a mac
 }
 
 TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
-  for (const Layout& layout :
+  for (const MachineMap& machine_map :
        {in_blocks(2, 1), in_blocks(3, 1), in_blocks(5, 2), dealt_round(4, 2)}) {
     for (const auto& [setting, bound, shrinkage] :
          {std::tuple(Compression::kBfloat16, 0.004, 2.0), {Compression::kInt8, 0.016, 3.5}}) {
       constexpr size_t kLength = (64 << 10) + 7, kInfinite = 40000;
-      const int size = layout.size();
-      const Topology topology{layout, false, 8 << 10, 1e8, setting};
+      const int size = machine_map.size();
+      const Topology topology{machine_map, false, 8 << 10, 1e8, setting};
       Job job(size, Path::kNetwork, size);
       std::mt19937 random(size);
       std::vector<Floats> tensors(size);
@@ -73,8 +73,8 @@ TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
         squares += i == kInfinite ? 0 : std::pow(tensors[0][i] - sum[i], 2);
       const double error = std::sqrt(squares / kLength / size);
       CHECK((bound / 8 < error && error < bound));
-      if (layout.most_on_a_machine() == 1)
-        CHECK(bytes_between(job, layout, true) < 2 * (size - 1) * 4 * kLength / shrinkage);
+      if (machine_map.most_on_a_machine() == 1)
+        CHECK(bytes_between(job, machine_map, true) < 2 * (size - 1) * 4 * kLength / shrinkage);
     }
   }
 }

@@ -1,6 +1,6 @@
 // The copies of calls with real sizes. They are only planned, so the tensors need no memory.
 #include "cases.hpp"
-#include "executor/copy_plan.hpp"
+#include "core/executor/copy_plan.hpp"
 
 namespace pytorch_mpi::tests {
 namespace {

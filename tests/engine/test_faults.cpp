@@ -51,7 +51,7 @@ std::vector<std::string> errors_of(const std::vector<Case>& calls, Path path,
   const Topology topology =
       path == Path::kSharedMemory
           ? Topology{in_blocks(size, size), true, 128}
-          : Topology{*calls[0].layout, false, calls[0].length > 1000 ? 1u << 20 : 128u};
+          : Topology{*calls[0].machine_map, false, calls[0].length > 1000 ? 1u << 20 : 128u};
   std::vector<std::string> errors(size);
   Job(size, path, 1).in_threads([&](Rank& rank) {
     const int own = rank.members.rank();
@@ -139,15 +139,6 @@ TEST_CASE("a time-out names the missing ranks, and so does an exit") {
   CHECK(contains(job.ranks[2].finish(), "rank 3 exited without taking part"));
 }
 
-TEST_CASE("another thread can abort a wait") {
-  Job job(2, Path::kNetwork, 1);
-  job.ranks[0].start({subjects_for(2)[0], 2, 0}, kPatience);
-  job.in_threads([&](Rank& rank) {
-    if (rank.members.rank() == 1) return job.ranks[0].executor.abort();
-    CHECK(rank.finish() == "the group was aborted.");
-  });
-}
-
 TEST_CASE("every rank that receives learns of a call that differs") {
   for (const int size : {2, 3}) {
     // One subject for each kind of call.
@@ -181,9 +172,9 @@ TEST_CASE("every rank that receives learns of a call that differs") {
 
 TEST_CASE("ranks learn of a large call that differs, whichever schedule each takes") {
   const std::vector<Subject> all = subjects_for(4);
-  for (const Layout& layout : {in_blocks(4, 1), in_blocks(4, 2)}) {
+  for (const MachineMap& machine_map : {in_blocks(4, 1), in_blocks(4, 2)}) {
     for (const Subject& kind : {all[1], all[4], all[7], all[11]}) {
-      const Case usual = Case{kind, 4, 30000}.on(layout);
+      const Case usual = Case{kind, 4, 30000}.on(machine_map);
       for (const size_t length : {3, 30003}) {
         require_difference(with_odd_one_out(usual, {kind, 4, length}), Path::kNetwork);
       }

@@ -1,6 +1,6 @@
 // Pieces that a receiver reads from the sender's own memory.
+#include "core/transports/other_process.hpp"
 #include "job.hpp"
-#include "transports/other_process.hpp"
 
 namespace pytorch_mpi::tests {
 namespace {

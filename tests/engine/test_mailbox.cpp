@@ -1,5 +1,5 @@
 // Sends and receives.
-#include "executor/mailbox.hpp"
+#include "core/executor/mailbox.hpp"
 #include "job.hpp"
 
 namespace pytorch_mpi::tests {
@@ -8,17 +8,12 @@ namespace {
 constexpr size_t kPieceWords = 16;
 
 struct WordsTransfer final : Transfer {
-  WordsTransfer(bool is_send, int peer, int tag, Words words)
-      : Transfer(is_send, peer, tag, words.size() * sizeof(Word), kBytes, kPatience),
-        words(std::move(words)) {}
+  WordsTransfer(bool is_send, int peer, int tag, Words its_words)
+      : Transfer({is_send, peer, tag, its_words.size() * sizeof(Word), kBytes, kPatience,
+                  [this] { return Span{reinterpret_cast<std::byte*>(words.data()), bytes}; }},
+                 {}),
+        words(std::move(its_words)) {}
 
-  bool is_ready() override { return true; }
-  Span open() override { return {reinterpret_cast<std::byte*>(words.data()), bytes}; }
-  void close() override {}
-  std::shared_ptr<DeviceMemory> device() override { return home; }
-
-  // Its mask cancels out if both ends have one.
-  std::shared_ptr<LateDevice> home;
   Words words;
   bool has_ended = false;
 };
@@ -34,7 +29,7 @@ struct PostOffice {
 
   Posted post(int rank, bool is_send, int peer, int tag, Words words) {
     const auto transfer = std::make_shared<WordsTransfer>(is_send, peer, tag, std::move(words));
-    transfer->home = device;
+    transfer->device = device;  // Its mask cancels out, since both ends have one.
     mailboxes[rank].post(transfer);
     return transfer;
   }
@@ -57,10 +52,8 @@ struct PostOffice {
   // Returns whether it was still under way. Its memory is then freed, for AddressSanitizer.
   bool time_out(int rank, const Posted& transfer) {
     if (transfer->has_ended) return false;
-    Wait wait(job.ranks[rank].members, std::chrono::nanoseconds(1));
-    while (!wait.pause(false)) {
-    }
-    mailboxes[rank].check(transfer, wait);
+    Deadline passed(job.ranks[rank].members, {});
+    mailboxes[rank].check(transfer, passed);
     transfer->words = Words();
     REQUIRE(transfer->error);
     return true;

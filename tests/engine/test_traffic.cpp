@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cases.hpp"
-#include "choice/choice.hpp"
+#include "core/schedules/schedule.hpp"
 
 namespace pytorch_mpi::tests {
 namespace {
@@ -42,11 +42,11 @@ Call call_of(CallKind kind, int size, size_t bytes, bool can_fold = true) {
 
 template <typename Visit>
 void for_each_step(const Call& call, const Topology& topology, int rank, Visit visit) {
-  const Choice choice = choose(call, rank, topology);
+  const Schedule schedule = choose(call, rank, topology);
   algorithms::Steps steps;
   size_t current = 0;
   for (size_t round = 0, more = true; more; ++round, steps.clear()) {
-    more = choice.describe(call, rank, round, steps);
+    more = schedule.describe(call, rank, round, steps);
     for (const Step& step : steps) {
       if (step.kind == Step::kReceive) current = step.output.size;
       if (step.kind == Step::kLoad || step.kind == Step::kReduce || step.kind == Step::kFold) {
@@ -57,14 +57,14 @@ void for_each_step(const Call& call, const Topology& topology, int rank, Visit v
   }
 }
 
-Traffic traffic_of(const Call& call, const Layout& layout) {
-  const Topology topology{layout, false, 512 << 10, kGigabit};
-  Traffic traffic{std::vector<size_t>(layout.size()), std::vector<size_t>(layout.size())};
-  std::vector<std::vector<bool>> senders(layout.size(), std::vector<bool>(layout.size()));
-  for (int rank = 0; rank < layout.size(); ++rank) {
-    const int from = layout.machine_of(rank)[0];
+Traffic traffic_of(const Call& call, const MachineMap& machine_map) {
+  const Topology topology{machine_map, false, 512 << 10, kGigabit};
+  Traffic traffic{std::vector<size_t>(machine_map.size()), std::vector<size_t>(machine_map.size())};
+  std::vector<std::vector<bool>> senders(machine_map.size(), std::vector<bool>(machine_map.size()));
+  for (int rank = 0; rank < machine_map.size(); ++rank) {
+    const int from = machine_map.machine_of(rank)[0];
     for_each_step(call, topology, rank, [&](const Step& step, size_t bytes) {
-      const int to = layout.machine_of(step.peer)[0];
+      const int to = machine_map.machine_of(step.peer)[0];
       if (!sends(step) || bytes == 0 || to == from) return;
       traffic.sent[from] += bytes;
       traffic.received[to] += bytes;
@@ -89,26 +89,28 @@ TEST_CASE("a machine's link carries what the formulas say") {
   for (const auto& [m, k] :
        {std::pair<size_t, size_t>{3, 1}, {4, 1}, {16, 1}, {256, 1}, {2, 4}, {4, 2}, {8, 8}}) {
     const size_t n = m * k, part = n > 16 ? 8 << 10 : 200 << 10, S = n * part;
-    for (const Layout& layout : {in_blocks(n, k), dealt_round(n, m)}) {
-      INFO(n, " ranks on ", m, " machines, consecutive: ", layout.is_consecutive());
+    for (const MachineMap& machine_map : {in_blocks(n, k), dealt_round(n, m)}) {
+      INFO(n, " ranks on ", m, " machines, consecutive: ", machine_map.is_consecutive());
       const size_t gathered = S / m * (m - 1), exchanged = k * gathered;
-      const Traffic ring = traffic_of(call_of(CallKind::kAllGather, n, S), layout);
+      const Traffic ring = traffic_of(call_of(CallKind::kAllGather, n, S), machine_map);
       check_busiest(ring, gathered);
       CHECK(ring.most_senders == 1);
-      check_busiest(traffic_of(call_of(CallKind::kReduceScatter, n, S), layout), exchanged);
-      check_busiest(traffic_of(call_of(CallKind::kAllToAll, n, S), layout), exchanged);
-      check_busiest(traffic_of(call_of(CallKind::kAllReduce, n, S, false), layout),
+      check_busiest(traffic_of(call_of(CallKind::kReduceScatter, n, S), machine_map), exchanged);
+      check_busiest(traffic_of(call_of(CallKind::kAllToAll, n, S), machine_map), exchanged);
+      check_busiest(traffic_of(call_of(CallKind::kAllReduce, n, S, false), machine_map),
                     exchanged + gathered);
-      check_busiest(traffic_of(call_of(CallKind::kBroadcast, n, n << 18), layout), n << 18);
+      check_busiest(traffic_of(call_of(CallKind::kBroadcast, n, n << 18), machine_map), n << 18);
       if (k == 1) {
-        const Traffic reduced = traffic_of(call_of(CallKind::kReduce, n, S), layout);
+        const Traffic reduced = traffic_of(call_of(CallKind::kReduce, n, S), machine_map);
         CHECK(reduced.received[n / 2 + 1] == 2 * gathered);
         break;
       }
 
-      const Traffic folded = traffic_of(call_of(CallKind::kAllReduce, n, S), layout);
-      check_busiest(folded, !layout.is_consecutive() ? exchanged + gathered : m == 2 ? S : 2 * S);
-      if (layout.is_consecutive()) CHECK(folded.most_senders == 1);
+      const Traffic folded = traffic_of(call_of(CallKind::kAllReduce, n, S), machine_map);
+      check_busiest(folded, !machine_map.is_consecutive() ? exchanged + gathered
+                            : m == 2                      ? S
+                                                          : 2 * S);
+      if (machine_map.is_consecutive()) CHECK(folded.most_senders == 1);
     }
   }
 }

@@ -51,18 +51,15 @@ bool answer_all(const std::function<std::string(const std::string&)>& answer) {
 
 }  // namespace
 
-void serve(std::function<std::string(const std::string&)> answer,
-           std::function<void()> before_polling) {
-  std::thread([answer = std::move(answer), before_polling = std::move(before_polling)] {
+void serve(std::function<std::string(const std::string&)> answer, std::function<bool()> may_poll) {
+  std::thread([answer = std::move(answer), may_poll = std::move(may_poll)] {
     pthread_setname_np(pthread_self(), "mpi inquiries");
     for (bool is_sending = false;;) {
       std::this_thread::sleep_for(is_sending ? Duration(1) : kLookEvery);
-      // Open MPI 5 aborts the job if this polls a connection to a rank that has died of the signal.
-      if (!is_sending && runtime::is_job_stopping()) return;
-      const auto pass = runtime::mpi_gate().enter();
+      if (!is_sending && !may_poll()) return;
+      const auto pass = session.gate.enter();
       if (!pass) return;
       try {
-        before_polling();
         is_sending = answer_all(answer);
       } catch (const std::exception&) {
         return;  // The program's own calls report an MPI that has failed.

@@ -10,9 +10,9 @@ namespace pytorch_mpi::inquiry {
 // By world rank.
 using Texts = std::map<int, std::string>;
 
-// Starts that thread. It calls `before_polling` ahead of each use of MPI.
+// Starts that thread. It ends unless `may_poll`, which it asks ahead of each look for questions.
 void serve(std::function<std::string(const std::string& question)> answer,
-           std::function<void()> before_polling);
+           std::function<bool()> may_poll);
 
 // Questions must be short. A rank that is stopped or cut off is missing from the answers, and holds
 // this up for a second.

@@ -1,14 +1,104 @@
 // Measures the links between a group's machines.
 #pragma once
 
-#include "base/layout.hpp"
-#include "mpi/meeting.hpp"
+#include "core/base/machine_map.hpp"
+#include "core/executor/buffers.hpp"
+#include "mpi/handshake.hpp"
 
 namespace pytorch_mpi {
 
+// A *probe* grows until it takes long enough to outlast a shaper's burst and the ranks' unequal
+// starts. That one is repeated, in case a rank was only kept from its core.
+constexpr size_t kSmallestProbe = 32 << 10;
+constexpr size_t kLargestProbe = 8 << 20;
+constexpr double kLongEnough = 0.008;
+constexpr int kLongProbes = 3;
+constexpr size_t kProbePiece = 480 << 10;
+
+class Probe final : private ReceiveBuffers {
+ public:
+  Probe(Handshake& handshake, Members& members, const MachineMap& machine_map, Transport& transport,
+        Duration timeout)
+      : handshake_(handshake),
+        members_(members),
+        transport_(transport),
+        next_(machine_map.machine_of(members.rank(), 1)[0]),
+        previous_(machine_map.machine_of(members.rank(), -1)[0]),
+        on_host_{nullptr, false, bounded(timeout)},
+        buffers_([] {}),
+        filler_(buffers_.take(kProbePiece, on_host_)) {
+    std::fill_n(filler_.bytes.data, filler_.bytes.size, std::byte{0});
+  }
+
+  // Returns the seconds in which `bytes` came from the previous machine, while as many left.
+  double time(size_t bytes) try {
+    const auto start = Clock::now();
+    auto arrival = start;
+    size_t sent = 0, received = 0;
+    Deadline deadline(members_, on_host_.timeout);
+    for (Backoff backoff;;) {
+      while (sent < bytes && transport_.has_room(next_)) {
+        const size_t piece = std::min(bytes - sent, kProbePiece);
+        transport_.send(next_, {0, static_cast<uint32_t>(piece), false, {}}, filler_);
+        sent += piece;
+      }
+      for (const Message* message; (message = transport_.peek(previous_));) {
+        received += message->header.bytes;
+        transport_.release(previous_);
+        arrival = Clock::now();
+      }
+      if (received == bytes && sent == bytes && transport_.is_flushed(next_)) break;
+      const bool moved = transport_.progress(*this);
+      backoff.pause(moved);
+      if (!deadline.tick(moved)) continue;
+      if (backoff.is_interrupted()) throw CommunicationError(kInterrupted);
+      handshake_.check_for_leavers();
+      deadline.check_for({received < bytes ? previous_ : next_});
+    }
+    return std::chrono::duration<double>(arrival - start).count();
+  } catch (const CommunicationError& error) {
+    handshake_.leave(error);
+    throw;
+  }
+
+ private:
+  std::optional<Piece> room_for(int, const Header& header) override {
+    return buffers_.take(header.bytes, on_host_);
+  }
+
+  Handshake& handshake_;
+  Members& members_;
+  Transport& transport_;
+  const int next_, previous_;
+  const MemoryLocation on_host_;
+  Buffers buffers_;
+  const Piece filler_;
+};
+
 // Returns the bytes a second of the slowest link round the ring of machines, with all of them in
 // use. Every member must call it, while `transport` is idle, and gets the same figure.
-double measure_link_rate(Meeting& meeting, Members& members, const Layout& layout,
-                         Transport& transport, Duration timeout);
+inline double measure_link_rate(Handshake& handshake, Members& members,
+                                const MachineMap& machine_map, Transport& transport,
+                                Duration timeout) {
+  std::optional<Probe> probe;
+  if (machine_map.machine_of(members.rank())[0] == members.rank()) {
+    probe.emplace(handshake, members, machine_map, transport, timeout);
+  }
+  double rate = 0;
+  size_t bytes = kSmallestProbe;
+  for (int long_probes = 0; long_probes < kLongProbes;) {
+    const std::vector<double> times = handshake.exchange_values(probe ? probe->time(bytes) : 0.0);
+    const double slowest = *std::max_element(times.begin(), times.end());
+    if (slowest < kLongEnough && bytes < kLargestProbe) {
+      bytes *= 4;
+      long_probes = 0;
+      rate = 0;
+    } else {
+      ++long_probes;
+      rate = std::max(rate, bytes / slowest);
+    }
+  }
+  return rate;
+}
 
 }  // namespace pytorch_mpi

@@ -2,33 +2,31 @@
 
 #include <optional>
 
+#include "core/transports/transport.hpp"
 #include "mpi/notes.hpp"
 #include "mpi/runtime.hpp"
-#include "transports/transport.hpp"
 
 namespace pytorch_mpi {
 
-// Callers hold a pass of runtime::mpi_gate().
+// Callers hold a pass of session.gate.
 class MpiMembers final : public Members {
  public:
   // The order of `world_ranks` gives the ranks in the group.
   explicit MpiMembers(const std::vector<int>& world_ranks)
-      : Members(world_ranks, index_in(world_ranks, runtime::rank())) {}
+      : Members(world_ranks, index_in(world_ranks, session.rank)) {}
 
   // Unread notices would slow MPI's matching for every later group.
   ~MpiMembers() override {
-    const auto pass = runtime::mpi_gate().enter();
+    const auto pass = session.gate.enter();
     while (pass && !addresses_.empty() && next_notice()) {
     }
   }
 
-  const std::vector<int>& world_ranks() const { return world_ranks_; }
   // The tag with which each rank takes this group's notices.
   void set_addresses(std::vector<int> addresses) { addresses_ = std::move(addresses); }
-  int address(int peer) const { return addresses_[peer]; }
 
   bool has_exited(int peer) override { return runtime::has_exited(world_rank(peer)); }
-  bool is_exiting() const override { return runtime::interpreter_gate().is_closed(); }
+  bool is_exiting() const override { return runtime::is_exiting; }
   void notify(int peer, const std::string& content) override {
     notes::post(world_rank(peer), addresses_[peer], content);
   }

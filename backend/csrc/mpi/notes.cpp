@@ -34,7 +34,7 @@ void post(int receiver, int tag, std::string content) {
   const std::lock_guard lock(mutex);
   Leaving& note = leaving.emplace_back(Leaving{tag, std::move(content), MPI_REQUEST_NULL});
   check(MPI_Isend(note.content.data(), static_cast<int>(note.content.size()), MPI_BYTE, receiver,
-                  tag, runtime::world(), &note.request),
+                  tag, session.world, &note.request),
         "MPI_Isend");
   forget_those_that_have_left();
 }
@@ -50,7 +50,7 @@ std::optional<Note> take(int sender, int tag) {
   int has_arrived = 0, bytes = 0;
   MPI_Message handle;
   MPI_Status status;
-  check(MPI_Improbe(sender, tag, runtime::world(), &has_arrived, &handle, &status), "MPI_Improbe");
+  check(MPI_Improbe(sender, tag, session.world, &has_arrived, &handle, &status), "MPI_Improbe");
   if (!has_arrived) return std::nullopt;
   check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
   Note note{status.MPI_SOURCE, std::string(bytes, '\0')};

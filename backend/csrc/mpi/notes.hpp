@@ -1,5 +1,5 @@
 // Short messages between processes, outside any group's transports. Ranks are world ranks, and
-// callers hold a pass of runtime::mpi_gate().
+// callers hold a pass of session.gate.
 #pragma once
 
 #include <optional>
@@ -7,8 +7,7 @@
 
 namespace pytorch_mpi::notes {
 
-// The first release takes tag 0 as we do, and odd tags for its greetings. So we use odd ones only
-// once the protocols have been compared.
+// The first and the third must stay in every release, so that ranks can refuse each other.
 constexpr int kGoodbyeTag = 0;
 constexpr int kQuestionTag = 1;
 constexpr int kProtocolTag = 2;

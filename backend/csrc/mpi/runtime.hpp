@@ -1,34 +1,48 @@
-// MPI's life in this process: start-up, an orderly exit, and ending a job that has failed.
+// The start and end of MPI in this process.
 #pragma once
 
 #include <mpi.h>
 
-#include <optional>
-#include <string>
+#include <mutex>
 
-#include "base/errors.hpp"
-#include "base/waiting.hpp"
-#include "mpi/gate.hpp"
+#include "comm/gate.hpp"
+#include "core/base/errors.hpp"
+#include "core/base/waiting.hpp"
 
-namespace pytorch_mpi::runtime {
+namespace pytorch_mpi {
 
-// Starts MPI, or joins the MPI that another library started. Every rank must call it.
-// Throws if some rank has another wire protocol.
-void start(Duration timeout);
+// Only runtime.cpp changes it.
+struct Session {
+  // Private copies of MPI_COMM_WORLD. All groups share them, and tell their messages apart by tag.
+  MPI_Comm world = MPI_COMM_NULL;  // For notes.
+  MPI_Comm for_collectives = MPI_COMM_NULL;
+  MPI_Comm for_transfers = MPI_COMM_NULL;
+  int rank = 0, size = 1;
+  std::vector<int> ranks_on_this_machine{0};
+  std::string refusal;
+  std::atomic<bool> has_started{false};
+  bool is_forked_child = false;
+  Gate gate;  // Held around all use of MPI. A rank says goodbye only when none is held.
+  std::mutex exited_mutex;
+  std::vector<bool> exited;
+};
 
-// Private copies of MPI_COMM_WORLD. All groups share them, and tell their messages apart by tag.
-MPI_Comm world();  // For notes.
-MPI_Comm for_collectives();
-MPI_Comm for_transfers();
+// Never destroyed: exit handlers and detached threads outlive static objects.
+inline Session& session = *new Session;
+
+namespace runtime {
+
+struct ProtocolMismatch : CommunicationError {
+  using CommunicationError::CommunicationError;
+};
+
+// Starts MPI, or joins the MPI that another library started. Every rank must call it. MPI_Finalize,
+// whoever calls it, first calls `before_finalize`, which must call disconnect() if it returns.
+void start(void (*before_finalize)());
+
 // A number for a new group's tags, never given before, so stray messages reach no later group.
 int new_address();
-
-int rank();
-int size();
-int machine();  // The lowest rank on this one.
-bool is_one_machine();
 bool supports_cuda();
-bool is_forked_child();
 
 // Throws MPI's own description of a failed call.
 void check(int code, const char* call);
@@ -36,40 +50,19 @@ void check(int code, const char* call);
 // Whether that rank's program has ended. It starts nothing new from then on.
 bool has_exited(int world_rank);
 
-// Held around all use of MPI. A rank says goodbye only when none is held.
-Gate& mpi_gate();
-// A pass of mpi_gate(), or an error that says why there is none.
+// A pass of the gate, or an error that says why there is none.
 Gate::Pass require_mpi();
 
-// Held while a thread of ours runs callbacks or drops tensors, either of which can take the GIL.
-Gate& interpreter_gate();
-// Call from Python's atexit, without the GIL.
-void prepare_for_exit();
-// Never returns on a thread that has no interpreter left to return to.
-void park_if_interpreter_is_gone();
+// Set it once the program has ended. Its last sends are then no longer held back.
+inline std::atomic<bool> is_exiting{false};
+// Ranks that still wait for this one learn that it is in vain. It waits a second at most.
+void say_goodbye();
+// Says goodbye, waits for every rank's, and closes the gate.
+void disconnect();
+// Unless `even_if_joined`, it leaves that to another library which has started MPI.
+void finalize(bool even_if_joined);
+// Asks MPI to stop every rank, if it is running.
+void abort_job(int status);
 
-// From now on this process cannot exit with status 0. The first cause is kept, and logged.
-void forbid_success(const std::string& cause);
-std::optional<std::string> why_success_is_forbidden();
-// Runs at the exit, once all collectives have ended. It may forbid success.
-inline void (*check_for_unheard_failures)() = [] {};
-
-// Ends the whole job after `delay`, unless this process has exited by then.
-void end_job_after(Duration delay, const std::string& cause);
-
-// Whether `pytorch-mpi run` has been told to stop. Other ranks may then be saving, so a rank that
-// exits or fails must not end them.
-bool is_job_stopping();
-// That is so while this abstract socket is bound. Call before start().
-void set_stopping_socket(const std::string& name);
-
-// For a worker that has taken a placeholder's rank: mpirun ends only the placeholder, which holds
-// the other end of this pipe. Call before start().
-void exit_when_closed(int pipe);
-// Does what exit() would, for a process that is about to skip its exit handlers.
-void finish(int status);
-
-// Writes one line to stderr, prefixed with this rank.
-void log(const std::string& message);
-
-}  // namespace pytorch_mpi::runtime
+}  // namespace runtime
+}  // namespace pytorch_mpi

@@ -3,7 +3,7 @@
 #include <climits>
 #include <utility>
 
-#include "algorithms/algorithms.hpp"
+#include "core/algorithms/algorithms.hpp"
 #include "mpi/runtime.hpp"
 
 namespace pytorch_mpi {
@@ -28,7 +28,7 @@ MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
       addresses_(std::move(addresses)),
       fragment_bytes_(in_fragments ? kFragmentBytes : INT_MAX),
       traffic_(traffic),
-      peer_of_world_rank_(runtime::size(), -1),
+      peer_of_world_rank_(session.size, -1),
       links_(members.size()) {
   static_assert(kMessagesOutgoing >= algorithms::kMessagesAhead);
   for (int peer = 0; peer < members.size(); ++peer) {
@@ -39,7 +39,7 @@ MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
 // After a failure, messages can still be in flight. MPI cannot take them back, so their buffers
 // stay for the rest of the process.
 MpiTransport::~MpiTransport() {
-  if (const auto pass = runtime::mpi_gate().enter()) {
+  if (const auto pass = session.gate.enter()) {
     for (MPI_Request& request : requests_) MPI_Request_free(&request);
     for (Link& link : links_) {
       if (link.marker != MPI_REQUEST_NULL) MPI_Request_free(&link.marker);
@@ -143,13 +143,13 @@ void MpiTransport::release(int peer) {
   link.incoming.pop_front();
 }
 
-bool MpiTransport::progress(Landing& landing) {
+bool MpiTransport::progress(ReceiveBuffers& buffers) {
   bool moved = read_envelopes();
   moved |= test_requests();
   for (int peer = 0; peer < members_.size(); ++peer) {
     std::deque<InFlight>& outgoing = links_[peer].outgoing;
     while (!outgoing.empty() && outgoing.front().requests == 0) outgoing.pop_front();
-    moved |= ask_for_payloads(peer, landing);
+    moved |= ask_for_payloads(peer, buffers);
   }
   return moved;
 }
@@ -191,7 +191,7 @@ bool MpiTransport::test_requests() {
 }
 
 // In the order of the envelopes, which is the order in which MPI matches the payloads.
-bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
+bool MpiTransport::ask_for_payloads(int peer, ReceiveBuffers& buffers) {
   std::deque<InFlight>& incoming = links_[peer].incoming;
   bool moved = false;
   for (size_t index = 0; index < std::min(incoming.size(), kPayloadsIncoming); ++index) {
@@ -212,7 +212,7 @@ bool MpiTransport::ask_for_payloads(int peer, Landing& landing) {
       if (arriving.envelope[kHasMarker] == std::byte{true}) receive({});
       payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
     } else {
-      auto room = landing.room_for(peer, header);
+      auto room = buffers.room_for(peer, header);
       if (!room) break;
       payload = std::move(*room);
       for (const Span part : fragments(header, payload)) receive(part);

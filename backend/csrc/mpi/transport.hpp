@@ -17,11 +17,11 @@
 
 #include <deque>
 
-#include "transports/transport.hpp"
+#include "core/transports/transport.hpp"
 
 namespace pytorch_mpi {
 
-// Callers hold a pass of runtime::mpi_gate().
+// Callers hold a pass of session.gate.
 class MpiTransport final : public Transport {
  public:
   // Transfers are received in any order, so only the mailbox can tell when to hold those back.
@@ -38,7 +38,7 @@ class MpiTransport final : public Transport {
   bool is_flushed(int peer) const override { return links_[peer].outgoing.empty(); }
   const Message* peek(int peer) override;
   void release(int peer) override;
-  bool progress(Landing& landing) override;
+  bool progress(ReceiveBuffers& buffers) override;
 
  private:
   static constexpr size_t kLargestEnclosed = 64 << 10;
@@ -70,7 +70,7 @@ class MpiTransport final : public Transport {
   void track(MPI_Request request, InFlight& message);
   bool read_envelopes();
   bool test_requests();
-  bool ask_for_payloads(int peer, Landing& landing);
+  bool ask_for_payloads(int peer, ReceiveBuffers& buffers);
 
   const MPI_Comm communicator_;
   const Members& members_;

@@ -12,7 +12,7 @@ from pytorch_mpi.launch.survey import Node
 _SECONDS_TO_MEASURE = 0.05
 
 
-class Choice(NamedTuple):
+class LinkChoice(NamedTuple):
     links: list[Link]
     # Then the links carry none of MPI's data.
     uses_infiniband: bool
@@ -20,13 +20,13 @@ class Choice(NamedTuple):
     findings: list[Finding]
 
 
-def take_only(link: Link, transport: str | None) -> Choice:
-    return Choice([link], False, transport or ("ucx" if link.has_roce else "tcp"), [])
+def take_only(link: Link, transport: str | None) -> LinkChoice:
+    return LinkChoice([link], False, transport or ("ucx" if link.has_roce else "tcp"), [])
 
 
 def choose(
     known: Link, rejected: Sequence[network.Network], wanted: str | None, transport: str | None
-) -> Choice:
+) -> LinkChoice:
     """`known` reaches all the nodes, and works."""
     nodes = list(known.ends)
     others = [
@@ -54,7 +54,7 @@ def choose(
     transport = transport or ("ucx" if has_roce or has_infiniband else "tcp")
     uses_infiniband = has_infiniband and not has_roce and transport == "ucx"
     warnings = [fault.as_warning() for own in faults for fault in own]
-    return Choice(chosen, uses_infiniband, transport, warnings)
+    return LinkChoice(chosen, uses_infiniband, transport, warnings)
 
 
 def measure(link: Link, receivers: Sequence[Node], seconds: float) -> dict[Node, float]:

@@ -23,7 +23,7 @@ _MAX_TRIES = 3
 _MAX_PEERS = 15
 
 
-class Choice(NamedTuple):
+class NetworkChoice(NamedTuple):
     # Empty if none works.
     network: Network
     findings: list[Finding]
@@ -31,21 +31,21 @@ class Choice(NamedTuple):
     rejected: Sequence[Network] = ()
 
 
-def choose(nodes: Sequence[Node], wanted: str | None = None) -> Choice:
+def choose(nodes: Sequence[Node], wanted: str | None = None) -> NetworkChoice:
     """Return the best network that works. `wanted` is an interface's name or a subnet."""
     if len(nodes) == 1:
-        return Choice((LOOPBACK,), [])
+        return NetworkChoice((LOOPBACK,), [])
     networks = candidates([node.machine for node in nodes], wanted)
     if not networks:
-        return Choice((), [_explain_none(nodes, wanted)])
+        return NetworkChoice((), [_explain_none(nodes, wanted)])
     faults_of_best: list[Finding] = []
     for index, network in enumerate(networks[:_MAX_TRIES]):
         (faults,) = try_ports([dict(zip(nodes, network, strict=True))])
         if not faults:
             warnings = [fault.as_warning() for fault in faults_of_best]
-            return Choice(network, warnings, networks[:index])
+            return NetworkChoice(network, warnings, networks[:index])
         faults_of_best = faults_of_best or faults
-    return Choice((), faults_of_best)
+    return NetworkChoice((), faults_of_best)
 
 
 def candidates(machines: Sequence[Machine], wanted: str | None = None) -> list[Network]:

@@ -1,0 +1,28 @@
+// Watches a queue's requests, and has no say in them. Only the queue's driver calls it.
+#pragma once
+
+#include "comm/request.hpp"
+#include "core/executor/framing.hpp"
+
+namespace pytorch_mpi {
+
+// What a poll has found.
+struct Activity {
+  // A queue is idle unless some call waits for it, and also while a call waits for its own device.
+  enum { kIdle, kMoving, kWaitingForPeers } state = kIdle;
+  size_t piece_bytes = 0;  // The largest that is awaited.
+  BytesSent sent{};
+};
+
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // A collective's turn has come. One that fails without running gets this call too.
+  virtual void on_start(const Request&) {}
+  virtual void on_end(const Request&) {}
+  virtual void before_poll() {}
+  virtual void after_poll(const Activity&) {}
+};
+
+}  // namespace pytorch_mpi

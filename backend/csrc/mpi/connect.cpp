@@ -1,0 +1,110 @@
+#include "mpi/connect.hpp"
+
+#include <cstdlib>
+
+#include "core/transports/shared_memory.hpp"
+#include "core/transports/shared_queues.hpp"
+#include "mpi/handshake.hpp"
+#include "mpi/link_rate.hpp"
+#include "mpi/transport.hpp"
+
+namespace pytorch_mpi {
+namespace {
+
+struct Greeting {
+  int32_t machine;
+  int32_t address;
+  bool saturates_float8;
+  Compression compression;
+  double link_rate;
+  SharedMemory::Address memory;  // Rank 0's.
+};
+
+// Zero until a group of all ranks has measured it. Later groups then need not.
+std::atomic<double> link_rate_of_world{0};
+
+// Unlike the other variables it may differ between ranks, since each can decline for itself.
+bool is_shared_memory_switched_off() {
+  const char* value = std::getenv("PYTORCH_MPI_SHARED_MEMORY");
+  return value && std::strcmp(value, "0") == 0;
+}
+
+void require_same_compression(const std::vector<Greeting>& greetings, const Members& members) {
+  const auto setting_of = [&](int rank) {
+    return kCompressionNames[static_cast<int>(greetings[rank].compression)] +
+           (" on " + name_ranks({members.world_rank(rank)}));
+  };
+  for (int rank = 1; rank < members.size(); ++rank) {
+    if (greetings[rank].compression == greetings[0].compression) continue;
+    throw CommunicationError("PYTORCH_MPI_COMPRESSION is " + setting_of(0) + " but " +
+                             setting_of(rank) +
+                             ". Give every rank the same value, as with `mpirun -x`.");
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
+                                     const GroupOptions& options, Duration timeout) {
+  const auto channels = std::make_shared<MpiChannels>();
+  channels->members = std::make_unique<MpiMembers>(world_ranks);
+  auto& members = static_cast<MpiMembers&>(*channels->members);
+  Topology& topology = channels->topology;
+  const int rank = members.rank(), size = members.size();
+  // Only MPI can read device memory, and a rank cannot know where the others' tensors are.
+  const bool may_share = size > 1 && size <= SharedQueues::kMostRanks &&
+                         !options.direct_device_path && !is_shared_memory_switched_off();
+  const size_t memory_bytes = SharedQueues::memory_bytes(size);
+  std::shared_ptr<SharedMemory> memory;
+  if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
+
+  Handshake handshake(members, timeout);
+  const std::vector<Greeting> greetings = handshake.exchange_values(
+      Greeting{session.ranks_on_this_machine[0], runtime::new_address(), options.saturates_float8,
+               options.compression, link_rate_of_world,
+               memory ? memory->address() : SharedMemory::Address{}});
+  require_same_compression(greetings, members);
+  topology.compression = options.compression;
+  std::vector<int> machines;
+  std::vector<int>& addresses = channels->addresses;
+  topology.link_rate = greetings[0].link_rate;
+  for (const Greeting& greeting : greetings) {
+    machines.push_back(greeting.machine);
+    topology.link_rate = std::min(topology.link_rate, greeting.link_rate);
+    addresses.push_back(greeting.address);
+    channels->all_saturate_float8 &= greeting.saturates_float8;
+  }
+  topology.machine_map = MachineMap(machines);
+  if (!may_share || topology.machine_map.machines() > 1) {
+    memory.reset();
+  } else if (rank != 0) {
+    memory = SharedMemory::attach(greetings[0].memory, memory_bytes);
+  }
+  // This round also shows that the others have not left since they greeted.
+  const std::vector<char> can_share = handshake.exchange_values<char>(memory != nullptr);
+  topology.shares_memory = std::count(can_share.begin(), can_share.end(), true) == size;
+  topology.largest_piece = options.chunk_bytes;
+
+  members.set_addresses(addresses);
+  // Device memory is slow to send in small parts.
+  const bool in_fragments = !options.direct_device_path;
+  channels->for_transfers = std::make_unique<MpiTransport>(
+      session.for_transfers, members, addresses, in_fragments, MpiTransport::Traffic::kTransfers);
+  if (!topology.shares_memory) {
+    channels->for_collectives =
+        std::make_unique<MpiTransport>(session.for_collectives, members, addresses, in_fragments,
+                                       MpiTransport::Traffic::kCollectives);
+    if (topology.machine_map.machines() == 1 || topology.link_rate > 0) return channels;
+    topology.link_rate = measure_link_rate(handshake, members, topology.machine_map,
+                                           *channels->for_collectives, timeout);
+    if (size == session.size) link_rate_of_world = topology.link_rate;
+    return channels;
+  }
+  memory->stop_offering();
+  topology.largest_piece = std::min(topology.largest_piece, SharedQueues::kSlotBytes);
+  channels->for_collectives = std::make_unique<SharedQueues>(
+      std::shared_ptr<std::byte>(memory, memory->data()), rank, size);
+  return channels;
+}
+
+}  // namespace pytorch_mpi
