@@ -12,7 +12,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -46,10 +46,24 @@ class _Backlog:
         return ready
 
 
+class _Thread(threading.local):
+    # The group whose callbacks this thread is starting one after another, while it is in none.
+    serves: int | None = None
+
+    @contextlib.contextmanager
+    def serving(self, group: int | None) -> Iterator[None]:
+        outer, self.serves = self.serves, group
+        try:
+            yield
+        finally:
+            self.serves = outer
+
+
 # The collective that a future stems from, if its callbacks are kept in order.
 _sources: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _backlogs: dict[int, _Backlog] = {}
 _lock = threading.RLock()
+_thread = _Thread()
 
 
 @functools.cache
@@ -82,7 +96,7 @@ def _in_order(add: Method, when_done: Method, native: ModuleType) -> Method:
         source = callback.source
 
         def run(done: Any) -> Any:
-            with callback:
+            with callback, _thread.serving(None):
                 return function(done)
 
         if callback.holds_position:
@@ -109,11 +123,13 @@ def _run_ready(group: int, due: Any = None) -> None:
             if not (backlog := _backlogs.get(group)):
                 return
             backlog.latest_due = max(backlog.latest_due, due or backlog.waiting[-1].callback)
-            if not (ready := backlog.take_ready()):
+            # A long chain of `then` would otherwise run out of stack.
+            if _thread.serves == group or not (ready := backlog.take_ready()):
                 return
             if not backlog.waiting:
                 del _backlogs[group]
-        ready.trigger.set_result(None)
+        with _thread.serving(group):
+            ready.trigger.set_result(None)
 
 
 def _synchronized(future: Any) -> Any:

@@ -252,6 +252,35 @@ def test_a_thread_that_waits_runs_no_callback_of_a_collective(path):
     assert thread.wait() != threading.get_ident() or not is_added_in_time
 
 
+def test_a_chain_of_callbacks_may_be_longer_than_pythons_stack(path):
+    tensor = torch.ones(1)
+    after_the_others_have_called(1)
+    future = dist.barrier(async_op=True).get_future()
+    for _ in range(1100):
+        future = future.then(lambda _: dist.all_reduce(tensor.fill_(1)))
+    future.wait()
+    assert tensor.item() == 3
+
+
+@pytest.mark.parametrize("by", ["waiting", "polling"])
+def test_a_callback_may_wait_for_a_receive_that_needs_a_later_collective(path, by):
+    def callback(_):
+        while by == "polling" and not receive.is_completed():
+            time.sleep(0.001)
+        receive.wait()
+
+    received = torch.zeros(1)
+    after_the_others_have_called(1)
+    first, second = (dist.barrier(async_op=True) for _ in range(2))
+    if dist.get_rank() == 0:
+        receive = dist.irecv(received, 1)
+        first.get_future().then(callback).wait()
+        assert received.item() == 1
+    second.wait()
+    if dist.get_rank() == 1:
+        dist.send(torch.ones(1), 0)
+
+
 def test_callbacks_that_wait_do_not_each_take_a_thread(path):
     tensors, counts = torch.ones(200, 1), []
 
@@ -301,13 +330,17 @@ def test_a_late_callback_does_not_wait_for_later_calls(path):
         assert tensor.item() == 20
 
 
-def test_a_call_behind_a_callback_that_waits_for_it_times_out(path):
+@pytest.mark.parametrize("has_future", [False, True])
+def test_a_call_behind_a_callback_that_waits_for_it_times_out(path, has_future):
     rank, group, has_returned = dist.get_rank(), impatient_group([0, 1]), threading.Event()
     if rank == 0:
         future = dist.barrier(group, async_op=True).get_future().then(lambda _: has_returned.wait())
         time.sleep(0.6)
+        if has_future:
+            work = dist.barrier(group, async_op=True)
+            work.get_future()
         with pytest.raises(dist.DistBackendError, match="2 s waiting for a future's callback"):
-            dist.barrier(group)
+            work.wait() if has_future else dist.barrier(group)
         has_returned.set()
         future.wait()
     if rank == 1:

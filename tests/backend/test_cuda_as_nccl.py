@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from datetime import timedelta
 
 import cuda_jobs
 import pytest
@@ -50,6 +51,19 @@ def test_synchronizing_finishes_a_receive_under_nccl(wait, by):
     assert holds(tensor, 1)
     [work] = works
     assert work.wait()
+
+
+@in_each_mode(2)
+def test_a_limit_holds_for_the_handle_of_a_batch(wait):
+    rank, group, tensor = dist.get_rank(), group_named("nccl"), full(5, dist.get_rank())
+    with after_rank_0():
+        operation = dist.P2POp(dist.isend if rank else dist.irecv, tensor, 1 - rank, group)
+        [work] = dist.batch_isend_irecv([operation])
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="still under way"):
+                work.wait(timedelta(milliseconds=20))
+    work.wait()
+    assert holds(tensor, 1)
 
 
 @in_each_mode(2)

@@ -145,7 +145,6 @@ void CollectiveQueue::cancel(Request& request, std::exception_ptr error) {
   if (!entry->request->collective.is_pinned) {
     const std::shared_ptr<Posted> cancelled = std::move(entry->request);
     entries_.erase(entry);
-    for (const auto& observer : options_.observers) observer->on_start(request);
     cancelled->collective.next_call = nullptr;
     end(request, error);
     has_reported_failure_ = true;

@@ -18,7 +18,7 @@ class Observer {
  public:
   virtual ~Observer() = default;
 
-  // A collective's turn has come. One that fails without running gets this call too.
+  // A collective has reached the front of its queue.
   virtual void on_start(const Request&) {}
   virtual void on_end(const Request&) {}
   virtual void before_poll() {}

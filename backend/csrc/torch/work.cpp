@@ -120,7 +120,8 @@ void Work::on_end(const Request& ended) {
   const bool may_be_in_use = ended.was_abandoned() && operands->staging.device();
   if (may_be_in_use) new auto(std::make_tuple(operands->call, operands->staging));
   operands->staging.leave_device();
-  operands->host_driven.release();
+  // A collective's callbacks have a hold. Those of a transfer keep this until they have run.
+  if (is_collective() || !has_future_) operands->host_driven.release();
   c10::intrusive_ptr<Work> self = std::move(self_);
   settle(error);
   if (!has_future_) {
@@ -167,7 +168,7 @@ bool Work::settle_with_parts() {
 }
 
 void Work::await_request(std::optional<Duration> limit) {
-  if (is_collective()) CallbackScope::catch_up();
+  CallbackScope::catch_up();
   const bool has_ended = CallbackThread::while_blocked([&] { return request->wait(limit); });
   if (!has_ended) process_exit::require_mpi();
   process_exit::park_if_interpreter_is_gone();
@@ -186,10 +187,14 @@ void Work::await(std::optional<Duration> limit) {
   // The future then has its value too. Callbacks that keep an order are left to their own thread,
   // where no signal's handler can interrupt them.
   if (!is_collective() && !CallbackScope::is_active()) complete_future();
-  if (!has_future_ || future_->completed()) return;
+  if (!has_future_ || session.is_forked_child) return;
+  // The failure may be that an earlier callback never returns.
+  const Duration patience = has_failed_ ? Duration(1000) : limit.value_or(bounded({}));
   CallbackThread::while_blocked([&] {
-    wait_until(
-        [&] { return future_->completed() || process_exit::interpreter_gate().is_closed(); });
+    for (Backoff backoff; !future_->completed() && backoff.waited() < patience; backoff.pause()) {
+      if (process_exit::interpreter_gate().is_closed()) return;
+      if (backoff.is_interrupted()) interrupts::raise_if_noticed();
+    }
   });
 }
 
@@ -203,6 +208,9 @@ bool Work::wait(Duration timeout) {
     std::rethrow_exception(exception());
   }
   // With a limit the host waits for a stream too, as it does with NCCL.
+  for (const auto& part : parts) {
+    if (part->stream_) part->wait(timeout);
+  }
   if (mirror_ && limit) await_request(limit);
   for (Backoff backoff; stream_ && limit && !isCompleted(); backoff.pause()) {
     if (backoff.is_interrupted()) interrupts::raise_if_noticed();
@@ -232,7 +240,7 @@ void Work::synchronize() {
 }
 
 bool Work::isCompleted() {
-  settle_with_parts();
+  if (!is_settled_ && !settle_with_parts()) CallbackScope::catch_up();
   if (!is_settled_ || (mirror_ && !request->test())) return false;
   return stream_ ? stream_end().is_reached()
                  : std::all_of(parts.begin(), parts.end(), std::mem_fn(&Work::isCompleted));

@@ -51,8 +51,8 @@ class CallbackScope {
   ~CallbackScope();
 
   static bool is_active() { return innermost_; }
-  // Call before posting a collective, or waiting for one. A callback can run inside an earlier one,
-  // whose hold would then stop the calls in between. This moves such holds behind those calls.
+  // Call before posting a collective, or waiting for anything. A callback can run inside an earlier
+  // one, whose hold would then stop the calls in between. This moves such holds behind those calls.
   // Returns whether one of them is of that group.
   static bool catch_up(const Group* group = nullptr);
 

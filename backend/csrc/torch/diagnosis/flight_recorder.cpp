@@ -178,7 +178,7 @@ void GroupRecord::on_start(const Request& request) {
 void GroupRecord::on_end(const Request& request) {
   const std::lock_guard lock(recorder.mutex);
   if (Entry* entry = entry_of(request)) {
-    entry->number = started;
+    if (latest_id == request.id) entry->number = started;
     entry->has_ended = true;
     entry->has_succeeded = !request.error();
   }
