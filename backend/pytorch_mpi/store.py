@@ -5,12 +5,10 @@ import socket
 from datetime import timedelta
 from types import ModuleType
 
-from pytorch_mpi.launch import interfaces
-
 # Rank 0's addresses, and a port.
 Address = tuple[list[str], int]
 
-LOOPBACK = interfaces.LOOPBACK.address
+LOOPBACK = "127.0.0.1"
 _SECONDS_FOR_EACH_TRY = (0.25, 5.0)
 
 
@@ -27,6 +25,8 @@ def open_lazily(native: ModuleType, address: Address, timeout: timedelta) -> obj
 
 
 def _own_addresses() -> list[str]:
+    from pytorch_mpi.launch import interfaces  # Up front it would slow `import torch` down.
+
     return [interface.address for interface in interfaces.find()]
 
 
