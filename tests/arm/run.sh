@@ -38,6 +38,8 @@ environments() {
   python -m pip install --quiet --no-deps --only-binary :all: --python-version 3.12 --upgrade \
     --platform manylinux_2_28_aarch64 --target "$PREFIX/lib/python3.12/site-packages" \
     torch==2.9.1 numpy typing-extensions scikit-build-core packaging pathspec
+  # The emulated machine cannot write bytecode there, and would compile it in every process.
+  python -m compileall -q -x '/(site-packages|test)/' "$PREFIX/lib/python3.12"
   # Debian's stand in for conda-forge's rdma-core and libhwloc.
   cp -r "$root"/usr/include/{infiniband,rdma,hwloc*,aarch64-linux-gnu/hwloc} "$PREFIX/include"
   cp -P "$root"/usr/lib/aarch64-linux-gnu/lib{{ibverbs,rdmacm,mlx5,hwloc}.so*,{nl-route-3,udev}.so.*} \

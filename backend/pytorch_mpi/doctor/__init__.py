@@ -11,7 +11,7 @@ from pytorch_mpi.hosts import Host
 from pytorch_mpi.launch import consistency, layout, mpirun, preparation, survey
 from pytorch_mpi.launch.variables import python_path
 
-_SURVEY_SECONDS = 15
+_LEAST_SURVEY_SECONDS = 15
 
 
 def examine(
@@ -44,7 +44,9 @@ def _examine(
     gpu: bool,
 ) -> None:
     launcher = mpirun.find()
-    with survey.take(hosts, str(Path.cwd()), None, _SURVEY_SECONDS) as cluster:
+    # Hosts that need long for a job need longer to describe themselves too.
+    seconds = max(_LEAST_SURVEY_SECONDS, timeout / 8)
+    with survey.take(hosts, str(Path.cwd()), None, seconds) as cluster:
         report.findings += cluster.faults
         node_checks.check_mpirun(report, cluster.launcher, launcher)
         if not cluster.nodes:
