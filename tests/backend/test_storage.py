@@ -1,5 +1,6 @@
 """A call uses the memory that its tensors had when it was made, whatever becomes of them."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -81,9 +82,9 @@ def test_a_call_keeps_to_the_memory_that_it_was_given(call, change):
 
 def test_memory_that_was_freed_during_a_call_is_returned_after_it():
     def resident():
+        ctypes.CDLL(None).malloc_trim(0)  # A block that came from the heap would stay there.
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    # The C library gives blocks of over 32 MiB back to the system at once.
     rank, tensor = dist.get_rank(), torch.ones(40 << 20, dtype=torch.uint8)
     if rank == 0:
         work = dist.isend(tensor, 1)

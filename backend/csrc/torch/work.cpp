@@ -172,7 +172,12 @@ void Work::await_request(std::optional<Duration> limit) {
   const bool has_ended = CallbackThread::while_blocked([&] { return request->wait(limit); });
   if (!has_ended) process_exit::require_mpi();
   process_exit::park_if_interpreter_is_gone();
-  interrupts::raise_if_noticed();
+  try {
+    interrupts::raise_if_noticed();
+  } catch (...) {
+    *group->has_reported_failure = true;  // The interrupt is the call's error.
+    throw;
+  }
   if (!has_ended) throw_unfinished(*limit);
 }
 
