@@ -14,6 +14,7 @@ EXPECTED = (
     "dist.gather_single came with PyTorch 2.14",
     "a dump can name a backend from PyTorch 2.16 on",
     "PyTorch 2.6 can abort only NCCL",
+    "Gloo gets this barrier in PyTorch 2.6, also beside NCCL",
     "this PyTorch has no analyser",
     "this PyTorch has no NCCL",
     "this PyTorch has its own NCCL",
