@@ -29,6 +29,12 @@ bool next_part(Work& work, Call& part) {
   return true;
 }
 
+bool is_short(const TensorCall& call) {
+  int64_t elements = 0;
+  for (const at::Tensor& input : call.tensors_read()) elements += input.numel();
+  return elements <= 1 << 20;
+}
+
 void open_device(Work& work, Workspaces& workspaces, Duration timeout) {
   Operands& operands = *work.operands;
   const Settings& settings = work.group->settings;
@@ -71,15 +77,15 @@ void post_for_host(Work& work, CollectiveOptions options) {
                            process_exit::interpreter_gate().is_closed();
   const bool is_tried_at_once =
       work.operands->call.is_small && !group.communicator.has_unfinished_collectives();
-  int64_t elements = 0;
-  for (const at::Tensor& input : work.operands->call.tensors_read()) elements += input.numel();
-  const bool will_likely_wait = !compat::kKnowsWhoWaits && elements <= 1 << 20;
+  const bool will_likely_wait = !compat::kKnowsWhoWaits && is_short(work.operands->call);
   work.operands->failure_is_fatal = options.failure_is_fatal;
   open_device(work, group.collective_workspaces, options.timeout);
   if (!is_blocking && !is_tried_at_once) work.take_snapshot();
 
   const auto next_call = [&work](Call& part) {
-    return next_part(work, part) && (work.group->label(part, work.order), true);
+    if (!next_part(work, part)) return false;
+    work.group->label(part, work.order);
+    return true;
   };
   work.request = group.communicator.post(
       {work.operands->call.kind.name(), bounded(options.timeout), work.order.sequence, next_call,

@@ -311,7 +311,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
   return future_;
 }
 
-// Whoever comes first does this: the callback thread, or a thread that waits.
+// Whoever comes first does this: the callback thread, or a thread that waits for a transfer.
 void Work::complete_future() {
   if (!has_future_) return;
   std::unique_lock lock(state_mutex_);
