@@ -87,19 +87,21 @@ def test_an_allocation_without_the_launchers_machine(slurm):
     ]
 
 
-def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slurm):
+def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slurm, cluster):
     sent = {"LR": "a\n'b'", "HF_TOKEN": "named"}
     kept = {"WANDB_API_KEY": "hidden", "CUDA_VISIBLE_DEVICES": "hidden", "SSH_AUTH_SOCK": "hidden"}
     exports = [f"{name}={value}" for name, value in (sent | kept).items()]
-    script = 'python show.py "$@"; [ $RANK = 0 ] || ps -eww e'
+    # Into a file, since a long output arrives in pieces, between which another rank's can land.
+    script = 'python show.py "$@"; mkdir -p runs; ps -eww e >runs/processes'
     run = ["pytorch-mpi", "run", "-x", "HF_TOKEN", "sh", "-c", script, "sh", *sent, *kept]
     done = succeeded(slurm("salloc", "--quiet", "--nodes=3", "env", *exports, *run))
-    lines = done.stdout.splitlines()
-    ranks = {facts["host"]: facts for facts in (json.loads(x) for x in lines if x[:2] == '{"')}
+    ranks = {facts["host"]: facts for facts in map(json.loads, done.stdout.splitlines())}
     for host, own in ("node1", kept), ("node2", dict.fromkeys(kept)):
         assert {name: ranks[host][name] for name in sent | kept} == sent | own
-    assert any("launch.agent" in line and " SLURM_JOB_ID=" in line for line in lines)
-    assert "=hidden" not in done.stdout
+    for host in cluster.hosts[1:]:
+        lines = host.path("runs/processes").read_text().splitlines()
+        assert any("launch.agent" in line and " SLURM_JOB_ID=" in line for line in lines)
+        assert not [line for line in lines if "=hidden" in line]
     assert "unless -x names them: WANDB_API_KEY\n" in done.stderr
 
 
