@@ -13,11 +13,13 @@ source:
         - patches/fail-on-lost-daemon.patch
         - patches/forward-all-of-stdin.patch
         - patches/keep-to-subnets.patch
+        - patches/listen-only-where-needed.patch
         - patches/name-opal-prefix.patch
         - patches/oversubscribe-only-if-needed.patch
         - patches/refuse-clashing-host-names.patch
         - patches/skip-private-bridges.patch
         - patches/spread-over-hosts.patch
+        - patches/use-second-addresses.patch
     - if: match(openmpi_version, ">=5.0,<5.0.8")
       then: patches/rank-by-node-without-gaps.patch
     - if: match(openmpi_version, ">=5.0,<5.0.11")
