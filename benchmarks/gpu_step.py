@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from training import training_loop, warm_up_and_check
 
-from pytorch_mpi import cuda_startup, settings
+from pytorch_mpi import settings
 from pytorch_mpi.bench.timing import time_interleaved
+from pytorch_mpi.torch import cuda_startup
 
 WIDTH, HEADS, LAYERS = 512, 8, 8  # 25.2 million parameters.
 SEQUENCES, TOKENS = 32, 512

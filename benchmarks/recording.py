@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import extension
+from pytorch_mpi.torch import extension
 
 TURNS = 60
 # Entries of the flight recorder, and whether time and bytes are counted.

@@ -33,15 +33,16 @@ def register() -> None:
 
 def _install() -> None:
     """Where the backend does not fit, only a program that asks for it gets to hear of that."""
-    from pytorch_mpi import extension, patching
+    from pytorch_mpi.torch import extension
+    from pytorch_mpi.torch.patches import patching
 
     if not (reason := extension.unavailable_reason()):
         try:
-            from pytorch_mpi import torch_compat
+            from pytorch_mpi.torch.patches import compat
 
-            return torch_compat.install()
+            return compat.install()
         except Exception as error:
             reason = extension.explain_misfit(repr(error))
-    from pytorch_mpi import refusal
+    from pytorch_mpi.torch.patches import refusal
 
     patching.apply(refusal.patches(reason))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -65,9 +65,20 @@ class Report:
     def observe(self, host: str, check: str, result: str) -> None:
         self.observations.append(Observation(host, check, result))
 
+    def fault(self, host: str, check: str, cause: str, remedy: str) -> None:
+        self.findings.append(Finding(host, check, cause, remedy))
+
+    def warn(self, host: str, check: str, cause: str, remedy: str) -> None:
+        self.findings.append(Finding(host, check, cause, remedy, "warning"))
+
 
 def has_faults(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "fault" for finding in findings)
+
+
+def some(texts: Sequence[str], most: int, joint: str = ", ") -> str:
+    more = f"{joint.strip(', ')} and {len(texts) - most:,} more"
+    return joint.join(texts[:most]) + more * (len(texts) > most)
 
 
 def sanitize(output: str) -> str:

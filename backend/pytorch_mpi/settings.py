@@ -1,9 +1,11 @@
 """The PYTORCH_MPI_* variables."""
 
+import ipaddress
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+NETWORK = "PYTORCH_MPI_NETWORK"
 _DEFAULT_CHUNK_BYTES = 512 << 10
 _CHUNK_BYTES_RANGE = range(16, (1 << 30) + 1)
 
@@ -43,6 +45,19 @@ def replaces() -> frozenset[str] | None:
             "or unset it."
         )
     return names - {"none"}
+
+
+def network() -> str | None:
+    wanted = os.environ.get(NETWORK) or None
+    try:
+        if wanted and "/" in wanted:
+            ipaddress.IPv4Network(wanted, strict=False)
+    except ValueError:
+        raise RuntimeError(
+            f"{NETWORK} is {wanted!r} on {os.uname().nodename}. Set it to an interface's name or "
+            "to a subnet such as 10.0.0.0/24, or unset it."
+        ) from None
+    return wanted
 
 
 def read() -> Settings:

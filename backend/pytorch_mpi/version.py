@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 # The package's own version is PyTorch's.
 PROJECT = "0.2.0"
+# Raise it whenever an agent of the last release would miss or misread a call.
+AGENT_PROTOCOL = 2
 
 
 class Build(NamedTuple):
@@ -22,12 +24,10 @@ def read_build() -> Build | None:
 
 
 def describe() -> str:
-    from pytorch_mpi.launch import protocol
-
     build = read_build()
     compiled = (
         f"built for PyTorch {build.torch}, wire protocol {build.wire_protocol}"
         if build
         else "not compiled"
     )
-    return f"{PROJECT} ({compiled}, agent protocol {protocol.VERSION})"
+    return f"{PROJECT} ({compiled}, agent protocol {AGENT_PROTOCOL})"

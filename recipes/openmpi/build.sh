@@ -23,6 +23,11 @@ sed -i 's|= getenv("HOME");|= getenv("HOME") ? getenv("HOME") : "/";|' \
 sed -i '/if (0 == bo.size) {/{N;/stdin fd has closed - nothing to do/{N;N;N;d}}' \
   3rd-party/openpmix/src/common/pmix_iof.c
 
+# Up to 3.0.11, PRRTE serves its own host's ranks on the first interface that is not loopback, which
+# may be Wi-Fi, so that tools on other hosts can attach. Later releases do that only on request.
+sed -i 's/\(PMIX_SERVER_REMOTE_CONNECTIONS,\) &flag/\1 \&(bool){false}/' \
+  3rd-party/prrte/src/prted/pmix/pmix_server.c
+
 flags=(
   --disable-static --disable-dependency-tracking --disable-sphinx
   # Without the second flag configure can succeed and drop CUDA.

@@ -5,7 +5,7 @@ import sys
 import jobs
 import pytest
 
-from pytorch_mpi import private_names
+from pytorch_mpi.torch.patches import private_names
 
 # As sitecustomize.py, this renames a word throughout PyTorch's Python code, as a release might.
 RENAME = """
@@ -120,7 +120,7 @@ def test_nccl_is_left_to_pytorch(tmp_path):
 def test_a_patch_that_fails_takes_the_earlier_ones_back(tmp_path):
     source = """
         import pytorch_mpi
-        from pytorch_mpi import flight_recorder
+        from pytorch_mpi.torch import flight_recorder
         def fail():
             raise TypeError("an immutable type")
         flight_recorder.patches = fail

@@ -1,6 +1,7 @@
 """A failure says who is stuck, and PyTorch's flight recorder has our calls."""
 
 import json
+import os
 import pickle
 import re
 import socket
@@ -13,6 +14,8 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
+
+from pytorch_mpi.torch import flight_recorder
 
 c10d = torch._C._distributed_c10d
 HOST = re.escape(socket.gethostname())
@@ -84,6 +87,18 @@ def test_the_error_and_pytorchs_analyser_name_the_rank_that_skips_a_call(
     ]
     assert re.findall(r"missing ranks: (.*)", verdict) == ["{1}"]
     assert "has errors" not in verdict
+
+
+def test_a_jobs_start_removes_the_records_that_are_over_a_week_old(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCH_NCCL_DUMP_ON_TIMEOUT", raising=False)
+    traces = tmp_path / "pytorch-mpi/traces"
+    for days in (6, 8):
+        (traces / f"{days}").mkdir(parents=True)
+        (traces / f"{days}/rank_0").touch()
+        os.utime(traces / f"{days}", (time.time() - days * 86400,) * 2)
+    assert flight_recorder.file_prefix("job") == f"{traces}/job/rank_"
+    assert [folder.name for folder in traces.iterdir()] == ["6"]
 
 
 @pytest.mark.extended

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from devices import open_device
 from test_network import run_behind_switch
 
-from pytorch_mpi import jetson, replacement
+from pytorch_mpi import jetson
+from pytorch_mpi.torch.patches import replacement
 
 without_nccl = pytest.mark.skipif(jobs.HAS_NCCL, reason="this PyTorch has its own NCCL")
 

@@ -9,8 +9,8 @@ import jobs
 import pytest
 import torch
 
-from pytorch_mpi import launcher_detection, settings
-from pytorch_mpi.launch import protocol
+from pytorch_mpi import settings, version
+from pytorch_mpi.torch import origin
 
 EXAMPLE = jobs.HERE.parents[1] / "examples" / "all_reduce.py"
 
@@ -35,7 +35,7 @@ def test_example(ranks, total):
 def test_import_loads_no_mpi_and_a_refusal_can_be_mended(tmp_path):
     source = """
         say(dist.is_mpi_available(), "pytorch_mpi._C" in sys.modules)
-        assert "pytorch_mpi.launch" not in sys.modules  # It would slow `import torch` down.
+        assert "pytorch_mpi.jobs" not in sys.modules  # It would slow `import torch` down.
         try:
             dist.init_process_group("mpi", rank=1, world_size=4)
         except RuntimeError as error:
@@ -93,10 +93,10 @@ def test_mpi4py_without_thread_support_is_named(tmp_path):
         ("OMPI_COMM_WORLD_SIZE=2 PMIX_RANK=0 PYTORCH_MPI_CLAIMED_RANK=1:0", 2, False, True),
     ],
 )
-def test_which_jobs_start_an_mpi_of_their_own(monkeypatch, variables, size, for_mpi, for_nccl):
-    monkeypatch.setattr("os.environ", dict(each.split("=") for each in variables.split()))
+def test_which_jobs_start_an_mpi_of_their_own(variables, size, for_mpi, for_nccl):
+    its = origin.of(dict(each.split("=") for each in variables.split()), process=2)
     found = [
-        launcher_detection.needs_bootstrap(size, is_replacement=each) for each in (False, True)
+        its.needs_bootstrap(size, is_replacement=each, is_child=False) for each in (False, True)
     ]
     assert found == [for_mpi, for_nccl]
 
@@ -115,9 +115,8 @@ def test_which_jobs_start_an_mpi_of_their_own(monkeypatch, variables, size, for_
         ({"WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "x", "PMIX_RANK": "0"}, "torchrun"),
     ],
 )
-def test_launchers_are_told_apart(monkeypatch, variables, blamed):
-    monkeypatch.setattr("os.environ", variables)
-    reason = launcher_detection.unavailable_reason()
+def test_launchers_are_told_apart(variables, blamed):
+    reason = origin.of(variables, process=2).unavailable_reason()
     assert blamed in reason if blamed else reason is None
 
 
@@ -188,5 +187,5 @@ def test_the_version_names_the_project_pytorch_and_the_protocols():
     wire = re.search(r"kWireProtocol = (\d+)", header)[1]
     assert jobs.finish(jobs.start(["pytorch-mpi", "--version"])).succeeded().stdout == (
         f"pytorch-mpi {project} (built for PyTorch {torch.__version__}, wire protocol {wire}, "
-        f"agent protocol {protocol.VERSION})\n"
+        f"agent protocol {version.AGENT_PROTOCOL})\n"
     )

@@ -98,7 +98,8 @@ def test_ranks_keep_their_numbers_however_they_are_spread(tmp_path):
         dist.init_process_group("mpi", store=store, rank=rank, world_size=4)
         from mpi4py import MPI
         for_mpi = MPI.COMM_WORLD.rank, MPI.Get_processor_name()
-        say(rank, *for_mpi, total(), before == os.environ)
+        added = {"GLOO_SOCKET_IFNAME": "lan", "NCCL_SOCKET_IFNAME": "=lan"}
+        say(rank, *for_mpi, total(), before | added == os.environ)
     """
     script = jobs.write_script(tmp_path, SUM, source)
     workers = [(int(host), [sys.executable, script, rank]) for rank, host in enumerate("1231")]
@@ -218,7 +219,7 @@ def test_a_kill_ends_the_whole_job(tmp_path, killed):
 
 def test_a_kill_during_start_up_leaves_nothing(tmp_path):
     source = """
-        from pytorch_mpi.bootstrap import adoption
+        from pytorch_mpi.workers import adoption
         adoption.adopt = lambda *_: (time.sleep(1), os.kill(os.getpid(), 9))
         dist.init_process_group("mpi")
     """

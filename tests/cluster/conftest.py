@@ -23,6 +23,8 @@ _PROGRAMS = (
     "ps",
     "rsync",
     "git",
+    "fish",
+    "tcsh",
     "munged",
     "sbatch",
     "slurmctld",

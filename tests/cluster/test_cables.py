@@ -95,6 +95,17 @@ def test_two_links_between_two_hosts_add_up(cluster, node1):
     figures.report("time over one link's", median(both["seconds"]) / median(one["seconds"]), 0.59)
 
 
+def test_a_host_whose_code_differs_by_a_byte_keeps_its_cables(cluster, node1):
+    edit = "echo >>$(ls lib/python3.??/site-packages/pytorch_mpi/errors.py)"
+    with (
+        cabled(cluster, "12a", "23a", "13a"),
+        cluster.hosts[2].edited_environment(edit),
+        with_rdma(cluster, "Ethernet", lambda host: [(c, c) for c in own_cables(host)]),
+    ):
+        ranks = run(node1, "show.py", "UCX_NET_DEVICES")
+    assert column(ranks, "UCX_NET_DEVICES") == ["c12a:1,c13a:1", "c12a:1,c23a:1", "c23a:1,c13a:1"]
+
+
 def test_a_dead_cable_is_passed_over(cluster, node1):
     rule = "add rule inet t in iifname c12a ct state new reject"
     with cabled(cluster, "12a", "23a", "13a"), cluster.hosts[1].firewall(rule):

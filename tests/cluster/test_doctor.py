@@ -67,10 +67,9 @@ def test_one_healthy_machine(node1):
 
 
 def test_a_secret_in_a_hosts_output_is_not_quoted(cluster):
-    leak = "cd /home/trainer; cp .bashrc kept; echo 'echo bad hf_not_for_reports; exit 1' >>.bashrc"
-    with cluster.hosts[1].changed(leak, "cd /home/trainer; mv kept .bashrc"):
+    with cluster.hosts[1].with_bashrc("echo bad hf_not_for_reports; exit 1"):
         env = {"HF_TOKEN": "hf_not_for_reports"}
-        assert_finds(cluster, "node2", r"failed there \(bad \$HF_TOKEN\)$", "Install", env)
+        assert_finds(cluster, "node2", r"has exited \(bad \$HF_TOKEN\)", "~/.bashrc", env)
 
 
 def test_a_refused_key(cluster):
@@ -117,7 +116,10 @@ def test_a_missing_environment(cluster):
             "mv conda-meta/openmpi-*.json conda-meta/openmpi-5.0.8-h0_1.json",
             "openmpi is 5.0.8 h0_1",
         ),
-        ("echo >>$(ls lib/python3.??/site-packages/pytorch_mpi/world.py)", "pytorch-mpi's code is"),
+        (
+            "echo >>$(ls lib/python3.??/site-packages/pytorch_mpi/errors.py)",
+            "pytorch-mpi's code is",
+        ),
         (
             "sed -i 's/^Version: .*/Version: 9/' lib/python3.??/site-packages/mpi4py-*/METADATA",
             "Python's mpi4py is 9",
@@ -148,11 +150,15 @@ def test_two_hosts_of_one_name(cluster):
         assert_finds(cluster, "node3", "calls itself node2", "hostnamectl")
 
 
-@pytest.mark.timed
-def test_a_login_that_hangs(cluster):
-    hang = "cd /home/trainer; cp .bashrc kept; echo 'sleep 600' >>.bashrc"
-    with cluster.hosts[1].changed(hang, "cd /home/trainer; mv kept .bashrc"):
-        assert_finds(cluster, "node2", "did not answer in time", "ssh node2 true")
+def test_what_stays_open_is_named(cluster, node1):
+    """The wrong MASTER_ADDR spares the trial job."""
+    path = "bin/ompi_info"
+    with cluster.hosts[1].edited_environment(f"rm {path}; cp /bin/true {path}"):
+        found = results(
+            examine(node1, "--hostfile=hosts", env={"MASTER_ADDR": "node3"}), "open ports"
+        )
+    assert ["this Open MPI" in text for text in found.values()] == [False, True, False]
+    assert all("the store of torchrun" in text for text in found.values())
 
 
 def test_another_mpirun_first_on_path(cluster, node1):

@@ -56,7 +56,7 @@ def test_a_warning_signal_reaches_every_rank(cluster, node1):
     for _ in cluster.hosts:
         await_line(job, "started")
     # Slurm signals the agents too.
-    agent = find(cluster.hosts[1], "pytorch_mpi.launch.agent import main; main()")
+    agent = find(cluster.hosts[1], "pytorch_mpi.agent.main import main; main()")
     cluster.hosts[1].as_root(f"kill -USR1 {agent}")
     time.sleep(1)
     node1.as_root(f"kill -USR1 {find(node1, f'hosts sh -c {script}')}")

@@ -59,10 +59,9 @@ def test_a_rank_that_mpirun_puts_on_another_host_ends_the_job(cluster, node1):
 
 def test_variables_that_lead_to_another_mpi_are_left_out_or_named(cluster, node1):
     env = dict.fromkeys(("OPAL_PREFIX", "PMIX_PREFIX"), "/opt/hpcx/ompi")
-    bashrc = "cd /home/trainer; cp .bashrc kept; echo export OPAL_PREFIX=/opt/hpcx/ompi >>.bashrc"
     python, mpirun = (cluster.prefix / "bin" / name for name in ("python", "mpirun"))
     named = "OPAL_PREFIX is /opt/hpcx/ompi, which belongs to another MPI. Run `unset OPAL_PREFIX`"
-    with cluster.hosts[1].changed(bashrc, "cd /home/trainer; mv kept .bashrc"):
+    with cluster.hosts[1].with_bashrc("export OPAL_PREFIX=/opt/hpcx/ompi"):
         done = node1.pytorch_mpi("run", "--hostfile", "hosts", "all_reduce.py", env=env)
         assert succeeded(done).stdout.count("of 3: [3.0, 3.0, 3.0, 3.0]") == 3
         assert "OPAL_PREFIX" not in done.stderr
@@ -96,8 +95,7 @@ def test_exported_variables_reach_every_rank_but_secrets_and_the_hosts_own(clust
     kept |= {"DS_API_KEY": "1", "OMPI_MCA_site_token": "1"}
     words = ["--hostfile=hosts", "-x", "HF_*", "--env", "MODE=a=b", "--max-restarts=1", "sh", "-c"]
     words += ['[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec python show.py "$@" >runs', "sh"]
-    bashrc = "cd /home/trainer; cp .bashrc kept; echo export LR=stale LD_A=its >>.bashrc"
-    with cluster.hosts[1].changed(bashrc, "cd /home/trainer; mv kept .bashrc"):
+    with cluster.hosts[1].with_bashrc("export LR=stale LD_A=its"):
         done = node1.pytorch_mpi("run", *words, *sent, *kept, "MODE", env=sent | kept)
     succeeded(done)
     nothing = dict.fromkeys(kept)
@@ -110,11 +108,13 @@ def test_exported_variables_reach_every_rank_but_secrets_and_the_hosts_own(clust
     ]
 
 
-def test_no_value_is_on_a_command_line_or_passes_through_mpirun(node1):
+def test_no_value_is_on_a_command_line_or_passes_through_mpirun(cluster, node1):
     env = {"LR": "hidden1", "HF_TOKEN": "hidden2", "TORCH_LOGS": "hidden3"}
-    script = "ps -eww -o args; [ $RANK = 0 ] || ps eww -C prted; echo $LR | tr a-z A-Z"
+    # Into a file, since a long output arrives in pieces, between which another rank's can land.
+    script = "exec >runs; ps -eww -o args; [ $RANK = 0 ] || ps eww -C prted; echo $LR | tr a-z A-Z"
     options = ["--hostfile=hosts", "-x", "HF_TOKEN", "sh", "-c", script]
-    listing = succeeded(node1.pytorch_mpi("run", *options, env=env)).stdout
+    succeeded(node1.pytorch_mpi("run", *options, env=env))
+    listing = "".join(host.path("runs").read_text() for host in cluster.hosts)
     assert ("prted" in listing, listing.count("HIDDEN1"), "hidden" in listing) == (True, 3, False)
     assert "-x LR" not in listing
 
@@ -128,7 +128,9 @@ def test_bench_and_the_doctors_trial_get_exported_variables(cluster, node1):
         )
     for command in ("bench", "doctor"):
         env = {"LR": command, "PYTHONPATH": "/home/trainer/runs"}
-        job = node1.start(node1.prefix / "bin/pytorch-mpi", command, "--hostfile=hosts", env=env)
+        # The tests may run under nohup.
+        words = ["env", "--default-signal=HUP", node1.prefix / "bin/pytorch-mpi", command]
+        job = node1.start(*words, "--hostfile=hosts", env=env)
         for seen in (host.path("runs/seen") for host in cluster.hosts):
             wait_until(lambda: seen.exists() and seen.read_text() == command, 120)  # noqa: B023
         [launcher] = (n for n, line in node1.processes().items() if "bin/pytorch-mpi" in line)
@@ -136,9 +138,11 @@ def test_bench_and_the_doctors_trial_get_exported_variables(cluster, node1):
         finish(job)
 
 
-def test_a_host_with_an_agent_of_an_earlier_release_is_refused(cluster, node1):
-    responder = "lib/python3.??/site-packages/pytorch_mpi/launch/responder.py"
-    with cluster.hosts[2].edited_environment(f"sed -i 's/.protocol.: [^,]*,//' {responder}"):
+@pytest.mark.parametrize("edit", ["rm -r agent", "echo AGENT_PROTOCOL += 1 >>version.py"])
+def test_a_host_with_an_agent_of_another_release_is_refused(cluster, node1, edit):
+    with cluster.hosts[2].edited_environment(
+        f"cd lib/python3.??/site-packages/pytorch_mpi; {edit}"
+    ):
         done = node1.pytorch_mpi("run", "--hostfile=hosts", "show.py")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("error: node3: it has another release of pytorch-mpi")
@@ -377,24 +381,3 @@ def test_a_host_may_lack_settings_but_no_shell_script(cluster, node1):
     assert re.findall(r"(?m)^\w.*", done.stderr) == [
         "error: node3: it does not have node1's version of runs/rates.sh"
     ]
-
-
-def test_the_store_listens_only_on_the_jobs_network(cluster, node1):
-    source = """
-import subprocess, torch.distributed as dist
-from pytorch_mpi import world
-dist.init_process_group("mpi")
-dist.distributed_c10d._get_default_store().add("ranks", 1)
-dist.barrier()
-if dist.get_rank() == 0:
-    _, port = world._world._store_address
-    listening = subprocess.check_output(["ss", "-Hltn", f"sport = {port}"], text=True).split()
-    print(dist.distributed_c10d._get_default_store().add("ranks", 0), *listening[3::5])
-"""
-    cluster.add_network("second", "10.78.0")
-    try:
-        words = ["--hostfile=hosts", "--network=10.78.0.0/24", "python", "-c", source]
-        done = succeeded(node1.pytorch_mpi("run", *words))
-    finally:
-        cluster.remove_network("second")
-    assert re.search(r"(?m)^3 10\.78\.0\.1:\d+$", done.stdout), done.stdout

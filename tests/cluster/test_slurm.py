@@ -100,7 +100,7 @@ def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slu
         assert {name: ranks[host][name] for name in sent | kept} == sent | own
     for host in cluster.hosts[1:]:
         lines = host.path("runs/processes").read_text().splitlines()
-        assert any("launch.agent" in line and " SLURM_JOB_ID=" in line for line in lines)
+        assert any("agent.main" in line and " SLURM_JOB_ID=" in line for line in lines)
         assert not [line for line in lines if "=hidden" in line]
     assert "unless -x names them: WANDB_API_KEY\n" in done.stderr
 

@@ -1,8 +1,11 @@
 """A script that says "nccl", started as its author would have."""
 
+import time
+
+import figures
 import pytest
-from testbed import HERE, finish, succeeded
-from watching import await_silence
+from testbed import HERE, finish, succeeded, wait_until
+from watching import await_line, await_silence
 
 SCRIPT = HERE.parent / "backend/programs/nccl_training.py"
 WAITING = """
@@ -54,6 +57,63 @@ def test_torchrun_on_two_hosts_without_ssh(cluster, tool):
         ]
     assert lines == trained_on("node2", "node3")
     assert_nothing_is_left(cluster)
+
+
+def test_a_gloo_group_connects_where_each_hosts_name_is_on_loopback(cluster):
+    source = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+total = torch.ones(1)
+dist.all_reduce(total, group=dist.new_group(backend="gloo"))
+print(total.item())
+"""
+    command = ["--no-python", cluster.prefix / "bin/python", "-c", source]
+    with cluster.changing_all(lambda host: host.naming_itself_on_loopback()):
+        assert [succeeded(finish(job)).stdout for job in torchrun(cluster, *command)] == [
+            "2.0\n"
+        ] * 2
+
+
+@pytest.mark.timed
+def test_a_host_that_is_cut_off_ends_the_workers_on_both_sides(cluster):
+    jobs = torchrun(cluster, "waiting.py")
+    assert [job.stdout.readline() for job in jobs] == ["ready\n"] * 2
+
+    def workers():
+        lines = (line for host in cluster.hosts for line in host.processes().values())
+        return [line for line in lines if line.endswith("-u waiting.py")]
+
+    assert len(workers()) == 2
+    with cluster.cut_off(cluster.hosts[2]):
+        cut_at = time.monotonic()
+        wait_until(lambda: not workers(), 60)
+        figures.report("seconds until the workers have ended", time.monotonic() - cut_at, 15)
+    for job, lost in zip(jobs, ("node3", "node2"), strict=True):
+        done = finish(job)
+        assert (done.returncode, f"error: {lost} stopped answering" in done.stderr) == (1, True)
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.full
+def test_an_elastic_job_goes_on_without_a_host_that_is_cut_off(cluster):
+    source = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("nccl")
+while True:
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    print("ranks", int(total), flush=True)
+    time.sleep(1)
+"""
+    command = [cluster.prefix / "bin/torchrun", "--nnodes=2:3", "--max-restarts=3", "--rdzv-id=1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=node1"]
+    command += ["--no-python", cluster.prefix / "bin/python", "-c", source]
+    jobs = [host.start(*command) for host in cluster.hosts]
+    for job in jobs:
+        await_line(job, "ranks 3")
+    with cluster.cut_off(cluster.hosts[2]):
+        for job in jobs[:2]:
+            await_line(job, "ranks 2")
 
 
 def test_a_network_that_the_hosts_lack_is_named_on_both(cluster):

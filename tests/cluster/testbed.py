@@ -5,6 +5,7 @@ Their network leads nowhere else. Commands run as an ordinary user, with no shel
 
 import os
 import pwd
+import shlex
 import shutil
 import subprocess
 import time
@@ -97,6 +98,14 @@ class Host:
         mount = f"mkdir /run/upper /run/work; mount -t overlay -o {layers} overlay {self.prefix}"
         unmount = f"umount --lazy {self.prefix}; rm -r /run/upper /run/work"
         return self.changed(f"{mount}; cd {self.prefix}; {script}", unmount)
+
+    def with_bashrc(self, line):
+        add = f"cd {HOME}; cp -p .bashrc kept; echo {shlex.quote(line)} >>.bashrc"
+        return self.changed(add, f"cd {HOME}; mv kept .bashrc")
+
+    def with_login_shell(self, shell):
+        write = f"sed '/^trainer:/s|/bin/bash|{shell}|' /etc/passwd >/run/passwd"
+        return self.changed(f"{write}; mount --bind /run/passwd /etc/passwd", "umount /etc/passwd")
 
     def naming_itself_on_loopback(self):
         """As Ubuntu's installer leaves /etc/hosts."""

@@ -11,8 +11,9 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import cuda_startup, settings
+from pytorch_mpi import settings
 from pytorch_mpi.bench import cases, options, table, timing
+from pytorch_mpi.torch import cuda_startup
 
 _SECONDS_PER_SAMPLE = 0.05
 _FAILED, _BAD_USAGE = 1, 2

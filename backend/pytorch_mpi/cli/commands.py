@@ -8,30 +8,23 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from pytorch_mpi import version
 from pytorch_mpi.bench import options as bench_options
 from pytorch_mpi.cli import display
+from pytorch_mpi.cluster import protocol, variables
+from pytorch_mpi.cluster.host import Host
+from pytorch_mpi.cluster.hosts import find as find_hosts
 from pytorch_mpi.doctor import examine
 from pytorch_mpi.errors import InputError, excerpt
 from pytorch_mpi.findings import Finding, has_faults
-from pytorch_mpi.hosts import Host
-from pytorch_mpi.hosts import find as find_hosts
-from pytorch_mpi.launch import (
-    placement,
-    preparation,
-    program,
-    protocol,
-    report,
-    restarts,
-    supervision,
-    variables,
-)
-from pytorch_mpi.launch.layout import NetworkOptions
-from pytorch_mpi.launch.preparation import Job
+from pytorch_mpi.jobs import preparation, program, report, restarts, signals, supervision
+from pytorch_mpi.jobs.preparation import Job
+from pytorch_mpi.planning import placement
+from pytorch_mpi.planning.layout import NetworkOptions
 from pytorch_mpi.sync.copying import HostResult, copy
 
 
@@ -53,24 +46,24 @@ def run(options: Namespace) -> int:
         return _print_command(job)
     if options.report_json:
         _require_writable(options.report_json)
-    if wants_report := bool(options.report or options.report_json):
+    if options.report or options.report_json:
         job = job.given_also({protocol.REPORT_VARIABLE: "1"})
     preparation.require_single_launcher()
 
     jobs = _after_copying(job) if options.sync else itertools.repeat(job)
-    limits = supervision.Options(options.grace, options.lost_after, watches_health=wants_report)
-    result = restarts.run(jobs, options.max_restarts, limits, display.say)
-    if wants_report and result.layout:
-        made = report.make(result.layout, job.variables, result.status, result.restarts)
-        if options.report:
-            display.print_job_report(made)
-        try:
-            if options.report_json:
-                options.report_json.write_text(json.dumps(asdict(made), indent=2) + "\n")
-        except OSError as error:
-            display.say(f"error: the report was not written: {error}")
-            return result.status or 1
-    return result.status
+    limits = supervision.Options(options.grace, options.lost_after)
+    if not (attempts := restarts.run(jobs, options.max_restarts, limits, display.say)):
+        return 1
+    made = report.make(attempts[-1], job.variables, len(attempts) - 1)
+    if options.report:
+        display.print_job_report(made)
+    try:
+        if options.report_json:
+            options.report_json.write_text(json.dumps(asdict(made), indent=2) + "\n")
+    except OSError as error:
+        display.say(f"error: the report was not written: {error}")
+        return made.status or 1
+    return made.status
 
 
 def sync(options: Namespace) -> int:
@@ -120,11 +113,14 @@ def bench(options: Namespace) -> int:
     job = _job(what, found, ranks, options)
     if options.dry_run:
         return _print_command(job)
-    result = restarts.run(iter([job]), 0, supervision.Options(capture=options.json), display.say)
-    # mpirun mixes in whatever the hosts' shells print at login.
-    for line in result.output:
-        (sys.stdout if line.startswith(b'{"') else sys.stderr).buffer.write(line)
-    return result.status
+    for outcome in restarts.run(
+        iter([job]), 0, supervision.Options(capture=options.json), display.say
+    ):
+        # mpirun mixes in whatever the hosts' shells print at login.
+        for line in outcome.output:
+            (sys.stdout if line.startswith(b'{"') else sys.stderr).buffer.write(line)
+        return outcome.status
+    return 1
 
 
 def _require_hosts(file: Path | None, example: str) -> list[Host]:
@@ -154,25 +150,15 @@ def _print_command(job: Job) -> int:
 
 
 def _copy(found: Sequence[Host], **options: bool) -> list[HostResult]:
-    with _exiting_on_signals(), closing(display.ProgressLine()) as line:
+    # By an exception, so that what has been started is ended.
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    exiting = signals.handling(numbers, lambda received, _: sys.exit(128 + received))
+    with exiting, closing(display.ProgressLine()) as line:
         results = copy(found, line.update, **options)
     for result in results:
         for summary in result.summaries:
             display.say(f"{result.host.name}: {summary}")
     return results
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """By an exception, so that what has been started is ended."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _after_copying(job: Job) -> Iterator[Job]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pytorch_mpi import version
 from pytorch_mpi.findings import GpuReport, Report, has_faults
-from pytorch_mpi.launch.report import JobReport, RankReport
+from pytorch_mpi.jobs.report import JobReport, RankReport
 
 _LOG_EVERY_SECONDS = 10
 
@@ -60,7 +60,7 @@ def print_job_report(report: JobReport) -> None:
     lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
     if report.slowest_rank is not None:
         lines.append(f"The slowest is rank {report.slowest_rank}.")
-    _write("\n".join(["", *lines, report.advice]))
+    _write("\n".join(["", *lines, *filter(None, [report.advice])]))
 
 
 def _cells(rank: RankReport) -> dict[str, str]:

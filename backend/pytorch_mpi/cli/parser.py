@@ -8,9 +8,10 @@ from pathlib import Path
 from pytorch_mpi import version
 from pytorch_mpi.bench import options as bench_options
 from pytorch_mpi.cli import commands
+from pytorch_mpi.cluster.host import checked_number
+from pytorch_mpi.cluster.protocol import LEAST_LOST_AFTER_SECONDS
 from pytorch_mpi.errors import InputError, excerpt
-from pytorch_mpi.hosts.host import checked_number
-from pytorch_mpi.launch import supervision
+from pytorch_mpi.jobs.supervisor import Limits
 
 Parser = argparse.ArgumentParser
 
@@ -108,15 +109,15 @@ def _add_long_job_options(run: Parser) -> None:
     )
     run.add_argument(
         "--lost-after",
-        type=_at_least(3),
-        default=supervision.Options.lost_after,
+        type=_at_least(LEAST_LOST_AFTER_SECONDS),
+        default=Limits.lost_after,
         metavar="SECONDS",
         help="end the job when a host has been cut off for this long (default: %(default)s)",
     )
     run.add_argument(
         "--grace",
         type=_at_least(0),
-        default=supervision.Options.grace,
+        default=Limits.grace,
         metavar="SECONDS",
         help="how long ranks that handle SIGTERM or Ctrl-C get to save (default: %(default)s)",
     )

@@ -10,9 +10,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pytorch_mpi import cuda_startup, settings
+from pytorch_mpi import settings
 from pytorch_mpi.bench import timing
 from pytorch_mpi.doctor import gpu_cases, probe
+from pytorch_mpi.torch import cuda_startup
 
 # Far more than a case takes, so that a deadlock ends with the backend's own words for it.
 _TIMEOUT = timedelta(seconds=30)

@@ -1,14 +1,11 @@
 """`doctor --gpu`: runs a job for each device path and wait mode, and chooses among them."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import replace
 
 from pytorch_mpi.doctor import trial_jobs
 from pytorch_mpi.doctor.trial_jobs import Trial
 from pytorch_mpi.findings import Finding, GpuReport, GpuTrial, Report, has_faults, sanitize
-from pytorch_mpi.launch import mpirun
-from pytorch_mpi.launch.layout import Layout
 
 _PATH, _WAIT = "PYTORCH_MPI_DEVICE_PATH", "PYTORCH_MPI_DEVICE_WAIT"
 _DEFAULT = ("staged", "host")
@@ -17,22 +14,15 @@ _MARGIN = 1.1
 _ALL_REDUCE, _BROADCAST = "all-reduce of 25 MiB", "broadcast of 25 MiB"
 
 
-def run_all(
-    report: Report,
-    launcher: mpirun.Mpirun,
-    layout: Layout,
-    timeout: float,
-    chosen: Mapping[str, str],
-) -> None:
-    """`chosen` is the variables that the ranks get."""
+def run_all(report: Report, setup: trial_jobs.Setup) -> None:
+    layout, chosen = setup.layout, setup.variables
     in_use = (chosen.get(_PATH) or "staged", chosen.get(_WAIT) or "host")
     trials: list[GpuTrial] = []
     for path, wait in itertools.product(("staged", "direct"), ("host", "stream")):
         if trials and trials[-1].result == "unavailable" and trials[-1].device_path == path:
             trials.append(replace(trials[-1], device_wait=wait))
             continue
-        variables = {**chosen, _PATH: path, _WAIT: wait}
-        job = trial_jobs.run(launcher, layout, timeout, variables, "gpu_probe", "milliseconds")
+        job = trial_jobs.run(setup, {_PATH: path, _WAIT: wait}, "gpu_probe", "milliseconds")
         if not trials:
             if not _has_gpus(report, job):
                 return
@@ -53,7 +43,7 @@ def _has_gpus(report: Report, job: Trial) -> bool:
         trial_jobs.judge_ranks(report, [(host, start_up if "ready" in facts else facts)])
         if "ready" in facts and "gpu" not in facts and not has_faults(report.findings):
             remedy = "Run `pytorch-mpi doctor` without --gpu, or on hosts that have one."
-            report.findings.append(Finding(host, "GPU", "PyTorch finds no GPU", remedy))
+            report.fault(host, "GPU", "PyTorch finds no GPU", remedy)
     return not has_faults(report.findings)
 
 

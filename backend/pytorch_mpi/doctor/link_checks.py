@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from pytorch_mpi.findings import Finding, Report
-from pytorch_mpi.launch import link_trials, links, network
-from pytorch_mpi.launch.layout import Layout
-from pytorch_mpi.launch.links import Link
+from pytorch_mpi.jobs import trials
+from pytorch_mpi.planning import links
+from pytorch_mpi.planning.layout import Layout
+from pytorch_mpi.planning.links import Link
 
 _SECONDS_TO_MEASURE = 0.3
 
@@ -13,7 +14,7 @@ _SECONDS_TO_MEASURE = 0.3
 def check_all(report: Report, layout: Layout) -> None:
     used = [link.ends for link in layout.links]
     others = [link for link in links.find(list(layout.ranks)) if link.ends not in used]
-    faults = network.try_ports([link.ends for link in others])
+    faults = trials.try_ports([link.ends for link in others])
     use = "not used" if layout.uses_infiniband else "used"
     taken = [_measure(report, link, use) for link in layout.links]
     spare = []
@@ -59,8 +60,8 @@ def _judge(taken: list[Link], spare: list[Link], nodes: int) -> Finding | None:
 def _measure(report: Report, link: Link, use: str) -> Link:
     order = list(link.ends)
     # In two turns, so that at most one node sends while it receives.
-    rates = link_trials.measure(link, order[::2], _SECONDS_TO_MEASURE)
-    rates |= link_trials.measure(link, order[1::2], _SECONDS_TO_MEASURE)
+    rates = trials.measure(link, order[::2], _SECONDS_TO_MEASURE)
+    rates |= trials.measure(link, order[1::2], _SECONDS_TO_MEASURE)
     for index, (node, end) in enumerate(link.ends.items()):
         rate = f"{rates[node]:,.0f} Mb/s over TCP from {order[index - 1].name}"
         roce = f", RoCE port {end.roce_port}" if end.roce_port else ""

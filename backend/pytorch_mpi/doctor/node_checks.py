@@ -5,16 +5,16 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from pytorch_mpi import mpi_installation
+from pytorch_mpi import mpi_installation, mpirun
+from pytorch_mpi.agent import features
+from pytorch_mpi.cluster.node import Node
+from pytorch_mpi.cluster.records import LOOPBACK, SHARED_MEMORY
 from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.errors import CommandError
-from pytorch_mpi.findings import Finding, Report, sanitize
-from pytorch_mpi.launch import mpirun, survey
-from pytorch_mpi.launch.interfaces import LOOPBACK
-from pytorch_mpi.launch.layout import Layout
-from pytorch_mpi.launch.machine import SHARED_MEMORY
-from pytorch_mpi.launch.mpirun import Mpirun
-from pytorch_mpi.launch.survey import Node
+from pytorch_mpi.findings import Report, sanitize
+from pytorch_mpi.jobs import survey, trials
+from pytorch_mpi.mpirun import Mpirun
+from pytorch_mpi.planning.layout import Layout
 
 _MIN_FREE_BYTES = 256 << 20
 
@@ -23,21 +23,16 @@ def check_mpirun(report: Report, launcher: Node, ours: Mpirun) -> None:
     report.observe(launcher.name, "mpirun", f"Open MPI {ours.version}, {ours.path}")
     # An exported wheel's libraries set these anew, and the image's own MPI still needs them.
     for name in () if find_spec("pytorch_mpi_runtime") else ours.conflicting_variables:
-        report.findings.append(
-            Finding(launcher.name, name, *mpi_installation.explain(name), "warning")
-        )
+        report.warn(launcher.name, name, *mpi_installation.explain(name))
     found = shutil.which("mpirun")
     if found is None or Path(found).samefile(ours.path):
         return
     # This is to be expected in a vendor's image, and in an environment that is not activated.
-    report.findings.append(
-        Finding(
-            launcher.name,
-            "mpirun",
-            f"another MPI shadows ours: `mpirun` is {found}{_hazard_of(found)}",
-            f"Start jobs with `pytorch-mpi run`, or with {ours.path} by its full path.",
-            "warning",
-        )
+    report.warn(
+        launcher.name,
+        "mpirun",
+        f"another MPI shadows ours: `mpirun` is {found}{_hazard_of(found)}",
+        f"Start jobs with `pytorch-mpi run`, or with {ours.path} by its full path.",
     )
 
 
@@ -52,7 +47,7 @@ def _hazard_of(program: str) -> str:
 
 
 def check_all(report: Report, layout: Layout) -> None:
-    for node, interface in zip(layout.ranks, layout.network, strict=False):
+    for node, interface in layout.network.items():
         if interface != LOOPBACK:
             speed = f"{interface.speed} Mb/s" if interface.speed else ""
             roce = f"RoCE port {interface.roce_port}" if interface.roce_port else ""
@@ -61,18 +56,20 @@ def check_all(report: Report, layout: Layout) -> None:
     for node in layout.nodes:
         _check_space(report, node)
         if not node.machine.allows_cross_memory_attach:
-            report.findings.append(
-                Finding(
-                    node.name,
-                    "shared memory",
-                    "cross-memory attach is denied, so large messages are copied twice",
-                    "Start the container with --cap-add=SYS_PTRACE. `pytorch-mpi run` works "
-                    "without; plain mpirun needs `--mca smsc ^cma`.",
-                    "warning",
-                )
+            report.warn(
+                node.name,
+                "shared memory",
+                "cross-memory attach is denied, so large messages are copied twice",
+                "Start the container with --cap-add=SYS_PTRACE. `pytorch-mpi run` works "
+                "without; plain mpirun needs `--mca smsc ^cma`.",
             )
     if len(layout.ranks) > 1:
         _check_master_addr(report, layout)
+    stock = trials.find_lacking(layout.nodes, features.OUR_BUILD)
+    for node in layout.nodes:
+        theirs = "this Open MPI, which is not mpiforge's, and " * (node in stock)
+        stores = "the store of torchrun, or of a script on Gloo or NCCL"
+        report.observe(node.name, "open ports", f"on all addresses: {theirs}{stores}")
 
 
 def _check_space(report: Report, node: Node) -> None:
@@ -84,11 +81,11 @@ def _check_space(report: Report, node: Node) -> None:
         if folder == SHARED_MEMORY:
             cause = f"{folder} has only {free[folder]} free, and DataLoader workers may need more"
             remedy = "Start the container with --shm-size=1g or --ipc=host, or empty the folder."
-            report.findings.append(Finding(node.name, "shared memory", cause, remedy, "warning"))
+            report.warn(node.name, "shared memory", cause, remedy)
         else:
             cause = f"the disk of {folder} is full: it has room for {free[folder]}"
             remedy = "Delete files there. `conda clean --all` often frees gigabytes."
-            report.findings.append(Finding(node.name, "disk", cause, remedy))
+            report.fault(node.name, "disk", cause, remedy)
 
 
 def _check_master_addr(report: Report, layout: Layout) -> None:
@@ -100,12 +97,10 @@ def _check_master_addr(report: Report, layout: Layout) -> None:
     addresses = survey.resolve(list(set(values.values())))
     for node, value in values.items():
         if value not in names and addresses.get(value) not in right:
-            report.findings.append(
-                Finding(
-                    node.name,
-                    "MASTER_ADDR",
-                    f"MASTER_ADDR is {sanitize(value)}, by which the others cannot reach "
-                    f"{first.name}, the first host",
-                    "Unset it, also in the shell's start-up files. `pytorch-mpi run` sets it.",
-                )
+            report.fault(
+                node.name,
+                "MASTER_ADDR",
+                f"MASTER_ADDR is {sanitize(value)}, by which the others cannot reach "
+                f"{first.name}, the first host",
+                "Unset it, also in the shell's start-up files. `pytorch-mpi run` sets it.",
             )

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pytorch_mpi import jetson, mpi_installation, settings
+from pytorch_mpi import jetson, mpi_installation, mpirun, settings
+from pytorch_mpi.cluster import protocol
 from pytorch_mpi.doctor import mpi_libraries
-from pytorch_mpi.launch import machine, protocol
 
 _ELEMENTS = 1 << 20
 _SECONDS_TO_MEASURE = 0.5
@@ -23,7 +23,7 @@ def load() -> bool:
     """Report what is loaded, and return whether there is a GPU."""
     import torch
 
-    from pytorch_mpi import extension
+    from pytorch_mpi.torch import extension
 
     send(torch=f"{torch.__version__}, {Path(torch.__file__).parent}", cuda=torch.version.cuda)
     extension.load()
@@ -33,7 +33,7 @@ def load() -> bool:
     send(
         mpi={path: mpi_libraries.mpi_version(path) for path in mpi},
         ucx={path: mpi_libraries.ucx_version(path) for path in ucx},
-        mpirun=os.path.realpath(machine.find_mpirun() or ""),
+        mpirun=os.path.realpath(mpirun.find_path() or ""),
         missing=[
             name
             for path in mpi
@@ -64,7 +64,7 @@ def _try_gpu() -> str:
     """Run a kernel and a cuBLAS call, and return the device."""
     import torch
 
-    from pytorch_mpi import cuda_startup
+    from pytorch_mpi.torch import cuda_startup
 
     index = cuda_startup.local_gpu()
     torch.cuda.set_device(index)

@@ -1,65 +1,68 @@
 """Runs the trial jobs, and judges what their ranks report."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from pytorch_mpi.cluster import protocol
 from pytorch_mpi.doctor import mpi_libraries
 from pytorch_mpi.findings import Finding, Report, has_faults, sanitize
-from pytorch_mpi.launch import mpirun, program, protocol, supervision
-from pytorch_mpi.launch.layout import Layout
-from pytorch_mpi.launch.protocol import Message
+from pytorch_mpi.jobs import program, supervision
+from pytorch_mpi.mpirun import Mpirun
+from pytorch_mpi.planning import command_line
+from pytorch_mpi.planning.layout import Layout
 
 _DEVICE_PATH = "PYTORCH_MPI_DEVICE_PATH"
 _REINSTALL = "Install the environment afresh, with the line that `build-all` or `export` prints."
 _LIBRARY_PATH = "If your shell sets LD_LIBRARY_PATH for CUDA, add -x LD_LIBRARY_PATH."
 
 
+Facts = dict[str, Any]
+
+
 class Trial(NamedTuple):
     # Each rank's host, and all that the rank reported.
-    ranks: list[tuple[str, Message]]
+    ranks: list[tuple[str, Facts]]
     # Why the job failed, in mpirun's words or ours.
     failure: str | None
 
 
-def run_all(
-    report: Report,
-    launcher: mpirun.Mpirun,
-    layout: Layout,
-    timeout: float,
-    chosen: Mapping[str, str],
-) -> None:
-    """`chosen` is the variables that the ranks get."""
+class Setup(NamedTuple):
+    mpirun: Mpirun
+    layout: Layout
+    timeout: float
+    variables: Mapping[str, str]
+
+
+def run_all(report: Report, setup: Setup) -> None:
+    layout, chosen = setup.layout, setup.variables
     name = layout.launcher.name
-    staged = run(launcher, layout, timeout, {**chosen, _DEVICE_PATH: "staged"})
+    staged = run(setup, {_DEVICE_PATH: "staged"})
     judge(report, name, staged, layout.transport if len(layout.ranks) > 1 else "shared memory")
     if has_faults(report.findings):
         return
     if all("gpu" in facts for _, facts in staged.ranks):
-        direct = run(launcher, layout, timeout, {**chosen, _DEVICE_PATH: "direct"})
+        direct = run(setup, {_DEVICE_PATH: "direct"})
         judge_direct(report, name, staged, direct, chosen.get(_DEVICE_PATH) == "direct")
     else:
         report.observe(name, "CUDA-aware MPI", "not tried, since a rank has no GPU")
 
 
 def run(
-    launcher: mpirun.Mpirun,
-    layout: Layout,
-    timeout: float,
-    chosen: Mapping[str, str],
-    probe: str = "probe",
-    last_fact: str = "all_reduce",
+    setup: Setup, more: Mapping[str, str], probe: str = "probe", last_fact: str = "all_reduce"
 ) -> Trial:
+    launcher, layout, timeout, chosen = setup
     command = program.own_module(f"pytorch_mpi.doctor.{probe}").command
-    words = mpirun.command_line(launcher, layout, command)
+    words = command_line.for_ranks(launcher, layout, command, os.environ)
     others: list[str] = []
     options = supervision.Options(grace=0, timeout=timeout, capture=True)
-    outcome = supervision.run(words, chosen, layout, options, others.append)
+    outcome = supervision.run(words, {**chosen, **more}, layout, options, others.append)
     if outcome.was_interrupted:
         raise KeyboardInterrupt
     hosts = [node.name for node, count in layout.ranks.items() for _ in range(count)]
-    ranks: list[tuple[str, Message]] = [(host, {}) for host in hosts]
+    ranks: list[tuple[str, Facts]] = [(host, {}) for host in hosts]
     for line in outcome.output:
         if message := protocol.decode(line):
             ranks[message["rank"]][1].update(message)
@@ -72,7 +75,7 @@ def run(
     return Trial(ranks, None)
 
 
-def judge_ranks(report: Report, ranks: list[tuple[str, Message]]) -> list[Finding]:
+def judge_ranks(report: Report, ranks: list[tuple[str, Facts]]) -> list[Finding]:
     """Add to the report what the ranks say of themselves, and return the findings in that."""
     findings = [each for host, facts in ranks for each in _judge_rank(report, host, facts)]
     # Two ranks of one host say the same.
@@ -94,14 +97,12 @@ def judge(report: Report, launcher: str, trial: Trial, transport: str) -> None:
     elif not has_faults(findings):
         late = [host for host, facts in trial.ranks if "ready" not in facts]
         is_one_host = 0 < len(late) < len(trial.ranks)
-        report.findings.append(
-            Finding(
-                late[0] if is_one_host else launcher,
-                "all-reduce",
-                f"the trial job failed: {trial.failure}",
-                "Check the OMPI_MCA_* and UCX_* variables, try the other --transport, or on slow "
-                "boards raise --timeout. `pytorch-mpi bench` shows all of mpirun's output.",
-            )
+        report.fault(
+            late[0] if is_one_host else launcher,
+            "all-reduce",
+            f"the trial job failed: {trial.failure}",
+            "Check the OMPI_MCA_* and UCX_* variables, try the other --transport, or on slow "
+            "boards raise --timeout. `pytorch-mpi bench` shows all of mpirun's output.",
         )
 
 
@@ -119,13 +120,13 @@ def judge_direct(
     reason = next(errors, direct.failure)
     if is_chosen:
         cause = f"{_DEVICE_PATH} is direct, but CUDA-aware transfers fail ({reason})"
-        report.findings.append(Finding(launcher, "CUDA-aware MPI", cause, "Unset the variable."))
+        report.fault(launcher, "CUDA-aware MPI", cause, "Unset the variable.")
     else:
         result = f"does not work, and the default does not need it ({reason})"
         report.observe(launcher, "CUDA-aware MPI", result)
 
 
-def _judge_rank(report: Report, host: str, facts: Message) -> Iterator[Finding]:
+def _judge_rank(report: Report, host: str, facts: Facts) -> Iterator[Finding]:
     if "torch" in facts:
         report.observe(host, "PyTorch", facts["torch"])
     if "mpi" in facts:
@@ -141,7 +142,7 @@ def _judge_rank(report: Report, host: str, facts: Message) -> Iterator[Finding]:
         yield _explain_error(host, facts)
 
 
-def _explain_unused_gpu(host: str, facts: Message) -> Finding:
+def _explain_unused_gpu(host: str, facts: Facts) -> Finding:
     if facts["cuda"] and (closed := facts["closed_devices"]):
         groups = ",".join(map(str, sorted({*closed.values()} - {0})))
         remedy = (
@@ -160,7 +161,7 @@ def _explain_unused_gpu(host: str, facts: Message) -> Finding:
     return finding if facts["cuda"] else finding.as_warning()
 
 
-def _judge_libraries(host: str, facts: Message) -> Iterator[Finding]:
+def _judge_libraries(host: str, facts: Facts) -> Iterator[Finding]:
     prefix = Path(facts["mpirun"]).parent.parent
     for path, version in facts["mpi"].items():
         if mpi_libraries.is_unsafe_with_threads(version, facts["machine"]):
@@ -188,7 +189,7 @@ def _judge_libraries(host: str, facts: Message) -> Iterator[Finding]:
         yield Finding(host, "libraries", cause, remedy, "warning")
 
 
-def _explain_error(host: str, facts: Message) -> Finding:
+def _explain_error(host: str, facts: Facts) -> Finding:
     error = sanitize(facts["error"])
     if missing := re.search(r"(\S+): cannot open shared object file", error):
         return Finding(

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pytorch_mpi.launch.kernel import read_setting
+from pytorch_mpi.agent.sysfs import read_setting
+
+
+class Core(NamedTuple):
+    threads: set[int]
+    # Its speed beside the others', where the kernel knows of a difference.
+    capacity: int = 0
 
 
 class Share(NamedTuple):
@@ -13,12 +19,14 @@ class Share(NamedTuple):
     threads: int
 
 
-def find() -> list[set[int]]:
-    """Return the cores that this process may use, each as its hardware threads."""
-    cores: dict[str, set[int]] = {}
+def find(root: Path = Path("/")) -> list[Core]:
+    """Return the cores that this process may use."""
+    cores: dict[str, Core] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(read_setting(siblings) or str(cpu), set()).add(cpu)
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = read_setting(folder / "topology/thread_siblings_list") or str(cpu)
+        capacity = int(read_setting(folder / "cpu_capacity") or 0)
+        cores.setdefault(siblings, Core(set(), capacity)).threads.add(cpu)
     return list(cores.values())
 
 
@@ -28,10 +36,14 @@ def find_quota() -> int | None:
     return int(quota) // int(period) if quota.isdecimal() else None
 
 
-def share(cores: Sequence[set[int]], rank: int, ranks: int, quota: int | None = None) -> Share:
+def share(cores: Sequence[Core], rank: int, ranks: int, quota: int | None = None) -> Share:
     """With more ranks than cores, or a quota, the kernel places the ranks better than we can."""
     usable = len(cores) if quota is None else min(quota, len(cores))
+    threads = [core.threads for core in sorted(cores, key=lambda core: -core.capacity)]
     if ranks > usable or usable < len(cores):
-        return Share(frozenset().union(*cores), max(1, usable // ranks))
-    own = cores[usable * rank // ranks : usable * (rank + 1) // ranks]
+        return Share(frozenset().union(*threads), max(1, usable // ranks))
+    # Neighbours share caches, but on a Spark they are all fast or all slow.
+    own = threads[usable * rank // ranks : usable * (rank + 1) // ranks]
+    if len({core.capacity for core in cores}) > 1:
+        own = threads[rank::ranks]
     return Share(frozenset().union(*own), len(own))

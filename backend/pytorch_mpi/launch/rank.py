@@ -10,11 +10,16 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pytorch_mpi.launch import cores, interfaces, machine, protocol, routes
+from pytorch_mpi import interpreter, mpirun
+from pytorch_mpi.agent import interfaces
+from pytorch_mpi.cluster import protocol, variables
+from pytorch_mpi.cluster.records import Event
+from pytorch_mpi.errors import CommandError
+from pytorch_mpi.launch import cores
+from pytorch_mpi.planning import routes
 
 _TORCHRUN_NAMES = {
     "RANK": "OMPI_COMM_WORLD_RANK",
@@ -25,18 +30,13 @@ _TORCHRUN_NAMES = {
 _CANNOT_RUN = 127
 
 
-def command_for(addresses: Sequence[str], command: Sequence[str]) -> list[str]:
-    words = (f"+{word}" for word in command)
-    return [*machine.command_for_module(__name__), ",".join(addresses), *words]
-
-
 def _join(agent: socket.socket, job: str) -> None:
     """Tell the agent of this rank, and take the launcher's variables from it."""
     answer = None
     with suppress(OSError):
         agent.connect(protocol.agent_socket(job))
         if protocol.find_own_peer(agent) is not None:
-            agent.sendall(protocol.encode({"daemon": os.getppid()}))
+            agent.sendall(protocol.encode(job) + protocol.encode(Event("joined")))
             with agent.makefile("rb") as lines:
                 answer = protocol.decode(lines.readline())
     if answer is None:
@@ -44,31 +44,33 @@ def _join(agent: socket.socket, job: str) -> None:
             f"pytorch-mpi: the job has no agent on {socket.gethostname()}, so its variables are "
             f"missing\n  Start it again. Under plain mpirun, unset {protocol.JOB_VARIABLE}."
         )
-    os.environb.update(protocol.unpack_variables(answer["variables"]))
+    os.environb.update(variables.unpack(answer))
 
 
 def _activate_environment() -> None:
-    folder = str(machine.programs_folder())
+    folder = str(interpreter.programs_folder())
     others = [each for each in os.get_exec_path() if each != folder]
     os.environ["PATH"] = os.pathsep.join([folder, *others])
     if Path(sys.prefix, "conda-meta").is_dir():
         os.environ["CONDA_PREFIX"] = sys.prefix
     # Each host's shell or image may set these anew.
-    for name in machine.find_conflicting_variables():
+    for name in mpirun.find_conflicting_variables():
         del os.environ[name]
 
 
 def _choose_interface(addresses: list[str]) -> None:
-    """Nodes name their interfaces differently, so each finds its own by its address."""
-    found = interfaces.find()
-    here = (each for each in (*found, interfaces.LOOPBACK) if each.address in addresses)
-    if not (own := next(here, None)):
-        sys.exit(f"pytorch-mpi: {socket.gethostname()} has lost its address. Start the job again.")
+    try:
+        own = interfaces.find_one(*addresses)
+    except CommandError as error:
+        sys.exit(f"pytorch-mpi: {error}")
     os.environ["GROUP_RANK"] = str(addresses.index(own.address))
     os.environ[protocol.ADDRESS_VARIABLE] = own.address
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", own.name)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={own.name}")
-    routes.choose(own, found, os.environ.get(protocol.LINKS_VARIABLE, "").split(","))
+    links, ports = (
+        os.environ.get(protocol.LINKS_VARIABLE, "").split(","),
+        interfaces.find_infiniband(),
+    )
+    os.environ.update(routes.for_mpi(own, interfaces.find(), ports, links, os.environ))
+    os.environ.update(routes.for_other_backends(own, os.environ))
 
 
 def _check_placement(addresses: list[str]) -> None:
@@ -141,5 +143,5 @@ def main() -> None:
         status = _run([word[1:] for word in words])
         _stay_while_others_save(agent, job)
         with suppress(OSError):
-            agent.sendall(protocol.encode({"status": status}))
+            agent.sendall(protocol.encode(Event("ended", status)))
     _exit_as(status)

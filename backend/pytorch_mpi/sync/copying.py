@@ -19,10 +19,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding, has_faults
-from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import survey
+from pytorch_mpi.jobs import survey
 from pytorch_mpi.sync import files, messages, remote
 from pytorch_mpi.sync.originals import Originals
 from pytorch_mpi.sync.remote import Description

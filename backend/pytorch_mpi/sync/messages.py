@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from pytorch_mpi.errors import excerpt
-from pytorch_mpi.findings import Finding, sanitize
+from pytorch_mpi.findings import Finding, sanitize, some
 from pytorch_mpi.sync.files import Tree
 from pytorch_mpi.sync.originals import Original
 from pytorch_mpi.sync.updating import Outcome
@@ -92,5 +92,4 @@ def _name(path: str) -> str:
 
 
 def _some(tree: Tree, paths: Sequence[str]) -> str:
-    names = [path.removeprefix(f"{tree.root}/") for path in sorted(paths)[:3]]
-    return ", ".join(map(excerpt, names)) + f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+    return some([excerpt(path.removeprefix(f"{tree.root}/")) for path in sorted(paths)], 3)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pytorch_mpi.agent.files import manifest
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.sync import manifest
 from pytorch_mpi.sync.files import BYTECODE, Tree, parent_of, parents_within
 
 _CACHE_VERSION = 1

@@ -10,9 +10,9 @@ import tarfile
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from pytorch_mpi.agent.files import manifest
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.sync import manifest
 from pytorch_mpi.sync.shell import Shell, words
 
 _ANSWER_SECONDS = 60

@@ -13,10 +13,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from pytorch_mpi.cluster import connection, connection_errors
+from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.hosts import Host
-from pytorch_mpi.launch import connection, connection_errors
 
 _HEARTBEAT_SECONDS = 20
 # It runs scripts, each of which follows a line with its size. An empty line is a heartbeat, without
@@ -78,8 +78,8 @@ def each(texts: Iterable[str], command: str) -> str:
 
 
 class Unreachable(CommandError):
-    def __init__(self, host: Host, status: int | None, output: list[str]) -> None:
-        self.finding = connection_errors.explain(host, status, output)
+    def __init__(self, host: Host, status: int | None, output: list[str], logged_in: bool) -> None:
+        self.finding = connection_errors.explain(host, status, output, logged_in)
         super().__init__(self.finding.cause, self.finding.remedy)
 
 
@@ -89,7 +89,7 @@ class Shell:
         self.host = host or Host("this machine")
         self.processes = processes
         serve = ["sh", "-c", _SERVE]
-        command = [*remote_shell(host), f"exec {words(serve)}"] if host else serve
+        command = [*remote_shell(host), connection.after_login(serve)] if host else serve
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = processes.start(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors
@@ -97,6 +97,7 @@ class Shell:
         self._end = secrets.token_hex(16)
         self._writing = threading.Lock()
         self._closed = threading.Event()
+        self._has_logged_in = not host
         threading.Thread(target=self._beat, daemon=True).start()
 
     def run(self, script: str, *, lasting: str = ":", patience: float | None = None) -> str:
@@ -104,13 +105,17 @@ class Shell:
 
         `lasting` comes first, and its functions, variables and traps stay for later scripts.
         """
+        if not self._has_logged_in:
+            self._read(connection.LOGIN, connection.login_seconds())
+            self._has_logged_in = True
         # Because of the outer braces, no part runs of a request that was cut short.
         request = os.fsencode(
             f"{{ {lasting}\n{{ errors=$( {{ set -e\n{script}\n}} 2>&1 >&3); }} 3>&1\n"
             f"printf '%s\\n' \"{self._end}$? ${{errors}}{self._end}.\"; }}"
         )
         self._write(b"%d\n%b" % (len(request), request))
-        output, outcome, _ = os.fsdecode(self._read(patience)).rsplit(self._end, 2)
+        answer = self._read(f"{self._end}.\n".encode(), patience)
+        output, outcome, _ = os.fsdecode(answer).rsplit(self._end, 2)
         status, _, errors = outcome.partition(" ")
         if status != "0":
             raise cannot_write(errors.partition("\n")[0] or f"status {status}")
@@ -140,15 +145,16 @@ class Shell:
             self._process.stdin.write(data)
             self._process.stdin.flush()
 
-    def _read(self, patience: float | None) -> bytes:
+    def _read(self, last: bytes, patience: float | None) -> bytes:
         assert self._process.stdout
-        answer, last = bytearray(), f"{self._end}.\n".encode()
+        answer = bytearray()
+        deadline = time.monotonic() + (patience or 0)
         readable = select.poll()
         readable.register(self._process.stdout, select.POLLIN)
         while not answer.endswith(last):
-            if not readable.poll(patience and patience * 1000):
+            if not readable.poll(patience and max(0, deadline - time.monotonic()) * 1000):
                 terminate(self._process)
-                raise Unreachable(self.host, None, [])
+                raise Unreachable(self.host, None, [], self._has_logged_in)
             if not (more := os.read(self._process.stdout.fileno(), 1 << 20)):
                 raise self._lost()
             answer += more
@@ -160,8 +166,8 @@ class Shell:
             return CommandError("the sync was interrupted", "Run it again.")
         self._errors.seek(0)
         said = os.fsdecode(self._errors.read()).splitlines()
-        if status == 255:  # ssh's own.
-            return Unreachable(self.host, status, said)
+        if status == 255 or not self._has_logged_in:  # 255 is ssh's own.
+            return Unreachable(self.host, status, said, self._has_logged_in)
         return CommandError(
             f"its shell ended during the sync ({sanitize(' '.join(said[-2:])) or 'no message'})",
             "Sync again. If it ends again, check that `sh` and GNU's coreutils work there.",

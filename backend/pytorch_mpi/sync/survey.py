@@ -7,10 +7,11 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from pytorch_mpi.agent.files import manifest
+from pytorch_mpi.agent.files.manifest import FOLDER_DIGEST, NO_STAMP, UNKNOWN, Entry
 from pytorch_mpi.errors import CommandError
-from pytorch_mpi.sync import git, manifest
+from pytorch_mpi.sync import git
 from pytorch_mpi.sync.files import Tree, is_within, parent_of, parents_within
-from pytorch_mpi.sync.manifest import FOLDER_DIGEST, NO_STAMP, UNKNOWN, Entry
 from pytorch_mpi.sync.originals import Original, Originals
 from pytorch_mpi.sync.shell import Shell, each, words
 

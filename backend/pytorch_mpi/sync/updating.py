@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from pytorch_mpi.agent.files.manifest import FOLDER_DIGEST, NO_STAMP, SENT, UNKNOWN, Entry
 from pytorch_mpi.sync import plan, staging, survey
-from pytorch_mpi.sync.manifest import FOLDER_DIGEST, NO_STAMP, SENT, UNKNOWN, Entry
 from pytorch_mpi.sync.originals import Original, Originals, bytecode_of
 from pytorch_mpi.sync.plan import Plan
 from pytorch_mpi.sync.shell import Shell

@@ -1,0 +1,1 @@
+"""The program that describes a host, tries its links, and watches a job's processes there."""

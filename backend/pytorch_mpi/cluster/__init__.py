@@ -1,0 +1,1 @@
+"""Lists of hosts, the connections to their agents, and what travels over those."""

@@ -1,0 +1,153 @@
+"""Runs mpirun once, and joins the supervisor to it, to the agents, to signals and to the clock."""
+
+import functools
+import os
+import secrets
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+
+from pytorch_mpi.agent import lifeline, monitor
+from pytorch_mpi.cluster import protocol, variables
+from pytorch_mpi.cluster.connection import is_in_slurm_job
+from pytorch_mpi.cluster.node import Node, ask, lost
+from pytorch_mpi.cluster.records import Endpoint, Event, Health, Usage
+from pytorch_mpi.jobs import signals
+from pytorch_mpi.jobs.supervisor import Effects, Limits, Phase, Supervisor
+from pytorch_mpi.planning.layout import Layout
+
+_TICK_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Options(Limits):
+    capture: bool = False
+    # For rank 0, in place of the launcher's own.
+    stdin: int | None = None
+    # Of the attempts before this one. What is left of those is killed first.
+    earlier_jobs: Sequence[str] = ()
+
+
+@dataclass
+class Outcome:
+    layout: Layout
+    job: str = field(default_factory=lambda: secrets.token_hex(8))
+    status: int = 1
+    timed_out: bool = False
+    was_interrupted: bool = False
+    # Until the ranks of hosts that could not be reached have ended too.
+    seconds_until_gone: float = 0
+    # Only if it was captured.
+    output: list[bytes] = field(default_factory=list)
+    # Only for a report. The first is by rank.
+    usage: dict[int, tuple[Node, Usage]] = field(default_factory=dict)
+    health: dict[Node, Health] = field(default_factory=dict)
+
+
+def run(
+    words: Sequence[str],
+    chosen: Mapping[str, str],
+    layout: Layout,
+    options: Options,
+    say: Callable[[str], None],
+) -> Outcome:
+    """Return once the job has ended on every host that can be reached.
+
+    The ranks get the `chosen` variables from their agents.
+    """
+    outcome, nodes = Outcome(layout), {node.name: node for node in layout.nodes}
+    chosen = {**chosen, protocol.JOB_VARIABLE: outcome.job}
+    kept = variables.kept_from_mpirun(under_slurm=is_in_slurm_job())
+    given = {n: {**kept, **chosen} if n is layout.launcher else chosen for n in layout.nodes}
+    earlier = list(options.earlier_jobs)
+    ask({n: monitor.watch(outcome.job, earlier, variables.pack(given[n])) for n in given})
+    if protocol.REPORT_VARIABLE in chosen:
+        ask(dict.fromkeys(layout.ranks, monitor.watch_health()))
+
+    with ExitStack() as stack:
+        broken: list[str] = []
+        lifelines = _connect(layout, options.lost_after, broken.append, stack)
+        received = stack.enter_context(signals.receiving())
+        inherited = {name: value for name, value in os.environ.items() if name not in kept}
+        mpirun, started = _start(words, inherited | chosen, options), time.monotonic()
+        lines = mpirun.stdout or ()
+        reader = threading.Thread(target=outcome.output.extend, args=[lines], daemon=True)
+        reader.start()
+        ranks = {name: layout.ranks.get(node, 0) for name, node in nodes.items()}
+        effects = Effects(
+            lambda host, call: nodes[host].connection.send(call),
+            mpirun.send_signal,
+            lambda host: host in lifelines and not lifeline.is_answering(lifelines[host]),
+            say,
+        )
+        supervisor = Supervisor(ranks, options, effects)
+        while supervisor.phase != Phase.OVER:
+            time.sleep(_TICK_SECONDS)
+            while received:
+                supervisor.receive_signal(received.pop(0))
+            while broken:
+                supervisor.hear(broken.pop(0), Event("closed"))
+            for node in nodes.values():
+                _relay(node, supervisor, outcome)
+            supervisor.advance(time.monotonic() - started, mpirun.poll())
+    reader.join(1)
+    outcome.status, outcome.timed_out = supervisor.status, supervisor.timed_out
+    outcome.was_interrupted = bool(supervisor.interruption)
+    outcome.seconds_until_gone = max(0, started + supervisor.all_gone_at - time.monotonic())
+    return outcome
+
+
+def _connect(
+    layout: Layout, seconds: int, on_break: Callable[[str], None], stack: ExitStack
+) -> dict[str, socket.socket]:
+    def hang_up(line: socket.socket) -> None:
+        with line, suppress(OSError):
+            line.shutdown(socket.SHUT_RDWR)
+
+    lines = {}
+    for node, endpoint in offer_lifelines(layout, seconds).items():
+        name = node.name
+        try:
+            lines[name] = lifeline.connect(endpoint, seconds, functools.partial(on_break, name))
+        except OSError:
+            raise lost(name) from None
+        stack.callback(hang_up, lines[name])
+    return lines
+
+
+def offer_lifelines(layout: Layout, seconds: int) -> dict[Node, Endpoint]:
+    ends = {n: end for n, end in layout.control_network.items() if n is not layout.launcher}
+    peer = layout.launcher.name
+    return ask({n: monitor.offer_lifeline(end.address, seconds, peer) for n, end in ends.items()})
+
+
+def _relay(node: Node, supervisor: Supervisor, outcome: Outcome) -> None:
+    while message := node.connection.receive(0):
+        if isinstance(message, Health):
+            outcome.health[node] = message
+        elif isinstance(message, Usage):
+            # Each report has a connection of its own, so they may overtake each other.
+            if message.seconds >= outcome.usage.get(message.rank, (node, message))[1].seconds:
+                outcome.usage[message.rank] = node, message
+        else:
+            supervisor.hear(node.name, message)
+
+
+def _start(
+    words: Sequence[str], environment: Mapping[str, str], options: Options
+) -> subprocess.Popen[bytes]:
+    with signals.kept_from_children():
+        return subprocess.Popen(
+            words,
+            # Before Slurm 22.05, mpirun's step would otherwise wait for those of the agents.
+            env={**environment, "SLURM_OVERLAP": "1"},
+            stdin=subprocess.DEVNULL if options.capture else options.stdin,
+            stdout=subprocess.PIPE if options.capture else None,
+            stderr=subprocess.STDOUT if options.capture else None,
+            # mpirun ends the job on a hang-up even if it was told to ignore that.
+            start_new_session=signals.is_under_nohup(),
+        )

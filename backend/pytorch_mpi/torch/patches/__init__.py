@@ -1,0 +1,1 @@
+"""The changes to torch.distributed, which every `import torch` makes."""
