@@ -99,6 +99,8 @@ def test_a_jobs_start_removes_the_records_that_are_over_a_week_old(tmp_path, mon
         os.utime(traces / f"{days}", (time.time() - days * 86400,) * 2)
     assert flight_recorder.file_prefix("job") == f"{traces}/job/rank_"
     assert [folder.name for folder in traces.iterdir()] == ["6"]
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert flight_recorder.file_prefix("job").startswith("/dev/null/")
 
 
 @pytest.mark.extended

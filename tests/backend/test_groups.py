@@ -65,7 +65,7 @@ def test_store_is_shared_and_listens_on_loopback_only():
         links = {str(fd.readlink()) for fd in Path("/proc/self/fd").iterdir() if fd.exists()}
         rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
         listening = {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
-        (_, port) = pytorch_mpi.torch.world.join(SHORT)._store_address
+        port = pytorch_mpi.torch.world.join(SHORT)._store_port
         assert f"0100007F:{port:04X}" in listening
 
 

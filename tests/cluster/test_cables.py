@@ -8,7 +8,7 @@ import figures
 import pytest
 from test_doctor import examine
 from test_run import column, shown
-from testbed import wait_until
+from testbed import succeeded, wait_until
 
 SHAPER = "root tbf rate {}mbit burst 70kb limit 4mb"
 TRIANGLE = ["12a", "12b", "23a", "23b", "13a", "13b"]
@@ -104,6 +104,25 @@ def test_a_host_whose_code_differs_by_a_byte_keeps_its_cables(cluster, node1):
     ):
         ranks = run(node1, "show.py", "UCX_NET_DEVICES")
     assert column(ranks, "UCX_NET_DEVICES") == ["c12a:1,c13a:1", "c12a:1,c23a:1", "c23a:1,c13a:1"]
+
+
+@pytest.mark.full
+def test_under_plain_mpirun_each_rank_reaches_the_store_by_its_own_cable(cluster, node1):
+    source = """
+import torch.distributed as dist
+dist.init_process_group("mpi")
+dist.distributed_c10d._get_default_store().set(f"{dist.get_rank()}", "here")
+print(dist.distributed_c10d._get_default_store().get("2").decode())
+"""
+    mpirun = [cluster.prefix / "bin/mpirun", "--hostfile", "hosts", "-N", "1"]
+    mpirun += ["--mca", "btl_tcp_if_include", "10.80.0.0/16"]
+    mpirun += ["--mca", "reachable_weighted_same_subnet_only", "1"]
+    mpirun += ["--prtemca", "oob_tcp_addresses", "10.77.0.1,10.77.0.2,10.77.0.3"]
+    mpirun += ["--prtemca", "oob_tcp_static_ipv4_ports", "7000"]
+    rule = "add rule inet t in iifname lan1 tcp dport != 7000 tcp flags == syn reject"
+    with cabled(cluster, "12a", "23a", "13a"), node1.firewall(rule):
+        done = succeeded(node1.run(*mpirun, cluster.prefix / "bin/python", "-c", source))
+    assert done.stdout.count("here") == 3
 
 
 def test_a_dead_cable_is_passed_over(cluster, node1):

@@ -150,6 +150,13 @@ def test_two_hosts_of_one_name(cluster):
         assert_finds(cluster, "node3", "calls itself node2", "hostnamectl")
 
 
+@pytest.mark.timed
+@pytest.mark.full
+def test_a_login_that_hangs(cluster):
+    with cluster.hosts[1].with_bashrc("sleep 600"):
+        assert_finds(cluster, "node2", "login shell is stuck or slow", "ssh node2 echo ok")
+
+
 def test_what_stays_open_is_named(cluster, node1):
     """The wrong MASTER_ADDR spares the trial job."""
     path = "bin/ompi_info"

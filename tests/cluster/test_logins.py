@@ -40,12 +40,21 @@ def test_ssh_may_forward_a_port(node1):
         assert_runs(node1)
 
 
+@pytest.mark.full
+def test_a_login_that_is_only_slow_is_waited_for(cluster, node1):
+    with cluster.hosts[1].with_bashrc("sleep 20"):
+        sync = node1.start(*in_runs(f"{node1.prefix}/bin/pytorch-mpi sync --hostfile ~/hosts"))
+        assert_runs(node1)
+        succeeded(finish(sync))
+
+
 @pytest.mark.timed
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("exec dash", "is stuck"),
         pytest.param("read -r answer", "is stuck", marks=pytest.mark.full),
+        pytest.param("exec fish", "is stuck", marks=pytest.mark.full),
         ("exit", "has exited"),
     ],
 )

@@ -57,6 +57,14 @@ def test_run_listens_only_on_the_jobs_network(cluster, node1, transport):
         assert {name[:4] for name in outside} == {"prte", "pyth"}
 
 
+@pytest.mark.full
+def test_a_launcher_without_a_rank_keeps_to_the_named_network_too(cluster, node1):
+    options = ["--hostfile", cluster.write("others", "node2\nnode3\n"), "--network=10.99.0.0/24"]
+    await_line(start(node1, "run", *options, "working.py"), "ready 2")
+    for number, host in enumerate(cluster.hosts, start=1):
+        assert addresses(host) == {"127.0.0.1", f"10.99.0.{number}"}
+
+
 def test_torchruns_workers_listen_only_on_the_jobs_network(cluster):
     jobs = torchrun(cluster, "working.py", PYTORCH_MPI_NETWORK="10.77.0.0/24")
     await_line(jobs[0], "ready 2")

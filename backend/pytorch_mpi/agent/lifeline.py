@@ -12,25 +12,29 @@ from pytorch_mpi.agent import listeners
 from pytorch_mpi.agent.calls import in_background
 from pytorch_mpi.cluster.records import Endpoint
 
+Handler = Callable[[], None]
+
 # Of tcpi_last_ack_recv, in milliseconds, in Linux's struct tcp_info.
 _LAST_ACK_OFFSET = 56
 
 
-def offer(address: str, seconds: int, on_break: Callable[[], None]) -> Endpoint:
+def offer(address: str, seconds: int, on_break: Handler) -> Endpoint:
     """`on_break` is not called if the other end is closed."""
 
     def serve(line: socket.socket) -> None:
         listener.close()
-        _hold(line, seconds, on_break)
+        _hold(line, seconds, on_break, lambda: None)
 
     listener = listeners.Listener(address, serve)
     return listener.endpoint
 
 
-def connect(endpoint: Endpoint, seconds: int, on_break: Callable[[], None]) -> socket.socket:
+def connect(
+    endpoint: Endpoint, seconds: int, on_break: Handler, on_close: Handler = lambda: None
+) -> socket.socket:
     """Shut the result down to end it."""
     line = listeners.connect(endpoint, 2 * listeners.CONNECT_SECONDS)
-    in_background(_hold, line, seconds, on_break)
+    in_background(_hold, line, seconds, on_break, on_close)
     return line
 
 
@@ -40,7 +44,7 @@ def is_answering(line: socket.socket) -> bool:
     return int.from_bytes(info[_LAST_ACK_OFFSET:], sys.byteorder) < 2500
 
 
-def _hold(line: socket.socket, seconds: int, on_break: Callable[[], None]) -> None:
+def _hold(line: socket.socket, seconds: int, on_break: Handler, on_close: Handler) -> None:
     try:
         line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
@@ -49,5 +53,6 @@ def _hold(line: socket.socket, seconds: int, on_break: Callable[[], None]) -> No
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
         line.settimeout(None)
         line.recv(1)
+        on_close()
     except OSError:
         on_break()

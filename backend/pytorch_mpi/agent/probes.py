@@ -31,6 +31,12 @@ def listen(addresses: list[str], master_port: int) -> dict[str, list[Endpoint]]:
     return {address: [each.endpoint for each in _open[address]] for address in addresses}
 
 
+@remote
+def leave() -> None:
+    """For a host that the job runs without."""
+    close()
+
+
 def close() -> None:
     while _open:
         for listener in _open.popitem()[1]:

@@ -23,7 +23,8 @@ SSH_OPTIONS = ("-Tx", "-oBatchMode=yes", "-oConnectTimeout=8", "-oClearAllForwar
 # Keeps an idle line open through routers, and gives a dead one up after ten minutes.
 _KEEP_ALIVE = ("-oServerAliveInterval=60", "-oServerAliveCountMax=10")
 LOGIN = protocol.encode(Event("login"))
-_SENDING_SECONDS = 10
+LOGIN_SECONDS = _SENDING_SECONDS = 10
+SSH_FAILED = 255
 _AGENT = interpreter.command_for_module("pytorch_mpi.agent.main")
 
 
@@ -31,9 +32,17 @@ def is_in_slurm_job() -> bool:
     return "SLURM_JOB_ID" in os.environ
 
 
-def login_seconds() -> int:
-    """Slurm runs no start-up files, but may be slow to grant a step."""
-    return 60 if is_in_slurm_job() else 15
+def extend_login(host: Host, deadline: float) -> float:
+    """For a login that has taken LOGIN_SECONDS. Return the time until which to wait for it.
+
+    It is not slow but waits for input, if one that has none is over at once.
+    """
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command, none = [*remote_shell(host), "true"], subprocess.DEVNULL
+        done = subprocess.run(command, stdin=none, stdout=none, stderr=none, timeout=5)
+        if done.returncode != SSH_FAILED and not is_in_slurm_job():
+            return time.monotonic() + 1
+    return deadline
 
 
 def remote_shell(host: Host) -> list[str]:
@@ -90,7 +99,7 @@ class Connection:
         # The latest lines that were not the agent's.
         self.other_output: deque[str] = deque(maxlen=20)
         self._messages: queue.SimpleQueue[Record] = queue.SimpleQueue()
-        threading.Thread(target=self._read, args=[first], daemon=True).start()
+        threading.Thread(target=self._follow, args=[first], daemon=True).start()
 
     def send(self, call: Call[Any]) -> None:
         """A failure shows when no answer comes."""
@@ -108,6 +117,14 @@ class Connection:
             self._process.wait(max(0, deadline - time.monotonic()))
         self._process.kill()
 
+    def _follow(self, first: Call[Any]) -> None:
+        reader = threading.Thread(target=self._read, args=[first], daemon=True)
+        reader.start()
+        status = self._process.wait()
+        # Another process may hold the pipe open, such as a master of ssh's.
+        reader.join(1)
+        self._messages.put(Event("closed", status))
+
     def _read(self, first: Call[Any]) -> None:
         for line in self._process.stdout or ():
             if isinstance(message := protocol.decode(line), Record):
@@ -116,7 +133,6 @@ class Connection:
                 self._messages.put(message)
             else:
                 self.other_output.append(line.decode(errors="replace").strip())
-        self._messages.put(Event("closed", self._process.wait()))
 
 
 def close_all(connections: Collection[Connection]) -> None:

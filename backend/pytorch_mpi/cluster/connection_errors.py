@@ -7,7 +7,6 @@ from pytorch_mpi.cluster import connection
 from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.findings import Finding, sanitize
 
-_SSH_FAILED = 255
 _INSTALL = "Install the same environment at {prefix} on every host."
 _START_UP = (
     "Make `{ssh} echo ok` print ok at once. Without a terminal, a start-up file such as ~/.bashrc "
@@ -67,8 +66,8 @@ def explain(host: Host, status: int | None, output: list[str], has_logged_in: bo
     def finding(check: str, cause: str, remedy: str) -> Finding:
         return Finding(host.name, check, cause, remedy.format(**words))
 
-    if not (has_logged_in or status == _SSH_FAILED or connection.is_in_slurm_job()):
-        what = "is stuck" if status is None else f"has exited ({last_line})"
+    if not (has_logged_in or status == connection.SSH_FAILED or connection.is_in_slurm_job()):
+        what = "is stuck or slow" if status is None else f"has exited ({last_line})"
         return finding("ssh", f"its login shell {what}, and has not run our command", _START_UP)
     if status is None:
         return finding(
@@ -76,7 +75,7 @@ def explain(host: Host, status: int | None, output: list[str], has_logged_in: bo
             "it did not answer in time",
             "Check that none of its disks hangs, and that the hosts and the switch have one MTU.",
         )
-    if status == _SSH_FAILED:
+    if status == connection.SSH_FAILED:
         for pattern, cause, remedy in _SSH_FAULTS:
             if re.search(pattern, said):
                 return finding("ssh", f"{cause} ({last_line})", remedy)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytorch_mpi import mpirun
-from pytorch_mpi.agent import packages
+from pytorch_mpi.agent import packages, probes
 from pytorch_mpi.cluster import variables
 from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.cluster.node import Node
@@ -89,6 +89,8 @@ def _without_worst(cluster: survey.Survey, findings: Sequence[Finding]) -> surve
     nodes = [node for node in cluster.nodes if node.name != worst]
     if len(nodes) == len(cluster.nodes):
         return None
+    for node in set(cluster.nodes).difference(nodes):
+        node.connection.send(probes.leave())
     reason = next(each for each in faults if each.host == worst)
     return replace(cluster, nodes=nodes, faults=[*cluster.faults, reason])
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Protocol
 
@@ -29,15 +28,16 @@ def say_findings(findings: Iterable[Finding], say: Say) -> None:
 
 def _launch(job: Job, options: Options, say: Say) -> Outcome | list[Finding]:
     """Return the findings if the job cannot start."""
-    with ExitStack() as stack:
-        launch = stack.enter_context(preparation.prepare(job, say, has_agents=True))
+    with preparation.prepare(job, say, has_agents=True) as launch:
         if not launch.layout:
             return launch.findings
         is_first = not options.earlier_jobs
         say_findings((each for each in launch.findings if is_first or each.check != "secrets"), say)
-        if launch.layout.launcher in launch.layout.ranks:
-            stack.enter_context(outputs.noting(launch.settings, job.outputs))
-        return supervision.run(launch.command_line, launch.variables, launch.layout, options, say)
+        layout = launch.layout
+        with outputs.noting(
+            launch.settings if layout.launcher in layout.ranks else (), job.outputs
+        ):
+            return supervision.run(launch.command_line, launch.variables, layout, options, say)
 
 
 # Between two attempts, there is no rank to pass a warning on to.
@@ -63,8 +63,9 @@ def run(
         earlier = [attempt.job for attempt in attempts[-10:]]
         is_last_try = clock.monotonic() >= deadline
         try:
-            with replay.for_attempt() as stdin:
-                ended = launch(job, replace(options, stdin=stdin, earlier_jobs=earlier), say)
+            ended = launch(
+                job, replace(options, stdin=replay.for_attempt, earlier_jobs=earlier), say
+            )
         except CommandError as error:
             if is_last_try:
                 raise

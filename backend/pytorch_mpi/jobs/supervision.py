@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from pytorch_mpi.agent import lifeline, monitor
@@ -26,8 +26,8 @@ _TICK_SECONDS = 0.02
 @dataclass(frozen=True)
 class Options(Limits):
     capture: bool = False
-    # For rank 0, in place of the launcher's own.
-    stdin: int | None = None
+    # Gives rank 0's input, in place of the launcher's own.
+    stdin: Callable[[], AbstractContextManager[int | None]] = nullcontext
     # Of the attempts before this one. What is left of those is killed first.
     earlier_jobs: Sequence[str] = ()
 
@@ -73,7 +73,11 @@ def run(
         lifelines = _connect(layout, options.lost_after, broken.append, stack)
         received = stack.enter_context(signals.receiving())
         inherited = {name: value for name, value in os.environ.items() if name not in kept}
-        mpirun, started = _start(words, inherited | chosen, options), time.monotonic()
+        stdin = subprocess.DEVNULL if options.capture else stack.enter_context(options.stdin())
+        mpirun, started = (
+            _start(words, inherited | chosen, stdin, options.capture),
+            time.monotonic(),
+        )
         lines = mpirun.stdout or ()
         reader = threading.Thread(target=outcome.output.extend, args=[lines], daemon=True)
         reader.start()
@@ -110,9 +114,9 @@ def _connect(
 
     lines = {}
     for node, endpoint in offer_lifelines(layout, seconds).items():
-        name = node.name
+        name, on_end = node.name, functools.partial(on_break, node.name)
         try:
-            lines[name] = lifeline.connect(endpoint, seconds, functools.partial(on_break, name))
+            lines[name] = lifeline.connect(endpoint, seconds, on_end, on_end)
         except OSError:
             raise lost(name) from None
         stack.callback(hang_up, lines[name])
@@ -138,16 +142,16 @@ def _relay(node: Node, supervisor: Supervisor, outcome: Outcome) -> None:
 
 
 def _start(
-    words: Sequence[str], environment: Mapping[str, str], options: Options
+    words: Sequence[str], environment: Mapping[str, str], stdin: int | None, capture: bool
 ) -> subprocess.Popen[bytes]:
     with signals.kept_from_children():
         return subprocess.Popen(
             words,
             # Before Slurm 22.05, mpirun's step would otherwise wait for those of the agents.
             env={**environment, "SLURM_OVERLAP": "1"},
-            stdin=subprocess.DEVNULL if options.capture else options.stdin,
-            stdout=subprocess.PIPE if options.capture else None,
-            stderr=subprocess.STDOUT if options.capture else None,
+            stdin=stdin,
+            stdout=subprocess.PIPE if capture else None,
+            stderr=subprocess.STDOUT if capture else None,
             # mpirun ends the job on a hang-up even if it was told to ignore that.
             start_new_session=signals.is_under_nohup(),
         )

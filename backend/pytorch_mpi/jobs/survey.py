@@ -11,7 +11,7 @@ from pathlib import Path
 from pytorch_mpi import version
 from pytorch_mpi.agent import interfaces, machine
 from pytorch_mpi.cluster import connection_errors
-from pytorch_mpi.cluster.connection import Connection, close_all, login_seconds
+from pytorch_mpi.cluster.connection import LOGIN_SECONDS, Connection, close_all, extend_login
 from pytorch_mpi.cluster.host import Host, is_ipv6
 from pytorch_mpi.cluster.node import Node
 from pytorch_mpi.cluster.records import Answer, Event
@@ -35,7 +35,6 @@ class Survey:
 @contextmanager
 def take(hosts: Sequence[Host], script: str | None, timeout: float) -> Iterator[Survey]:
     """Without hosts, survey this machine. The agents stay until the block ends."""
-    _require_usable(hosts)
     describe = machine.describe(str(Path.cwd()), script)
     itself = Host(socket.gethostname())
     hosts = hosts or [itself]
@@ -54,7 +53,6 @@ def take(hosts: Sequence[Host], script: str | None, timeout: float) -> Iterator[
 
 
 def without_this_machine(hosts: Sequence[Host]) -> list[Host]:
-    _require_usable(hosts)
     local = _find_this_machine(hosts)
     return [host for host in hosts if host != local]
 
@@ -77,7 +75,8 @@ def resolve(names: Sequence[str]) -> dict[str, str]:
     return dict(addresses)
 
 
-def _require_usable(hosts: Sequence[Host]) -> None:
+def _find_this_machine(hosts: Sequence[Host]) -> Host | None:
+    """It also refuses hosts that no job can use."""
     if len(hosts) > MAX_NODES:
         raise InputError(
             f"{len(hosts):,} hosts are listed, and this command handles {MAX_NODES}",
@@ -89,9 +88,6 @@ def _require_usable(hosts: Sequence[Host]) -> None:
                 f"{host.name} is an IPv6 address, and jobs run over IPv4",
                 "List the host by its name or its IPv4 address.",
             )
-
-
-def _find_this_machine(hosts: Sequence[Host]) -> Host | None:
     own_name = socket.gethostname().lower()
     own_names = (own_name, own_name.partition(".")[0], "localhost")
     own_addresses = {interface.address for interface in interfaces.find()}
@@ -116,12 +112,14 @@ def _listed_twice(first: Host, second: Host) -> InputError:
 
 def greet(host: Host, connection: Connection, started: float, seconds: float) -> Node | Finding:
     """Wait for the login, for the agent, and for its description of the host."""
-    has_logged_in = False
+    has_logged_in, last = False, started + seconds
+    deadline = first = min(last, started + LOGIN_SECONDS)
     while True:
-        limit = seconds if has_logged_in else min(seconds, login_seconds())
-        match message := connection.receive(started + limit):
+        match message := connection.receive(deadline):
             case Event("login"):
-                has_logged_in = True
+                has_logged_in, deadline = True, last
+            case None if deadline == first < last:
+                deadline = extend_login(host, last)
             case Event("hello", number) if number != version.AGENT_PROTOCOL:
                 return connection_errors.other_release(host)
             case Answer(_, described):

@@ -25,7 +25,9 @@ def lay_out(launcher: Node, ranks: dict[Node, int], options: NetworkOptions) -> 
     network, findings, rejected = _choose_network(nodes, options.network)
     control, findings = network, [*consistency.compare_hostnames(everyone), *findings]
     if network and launcher not in ranks:
-        control, of_control, _ = _choose_network(everyone, None)
+        control, of_control, _ = _choose_network(everyone, options.network)
+        if options.network and not control:
+            control, of_control, _ = _choose_network(everyone, None)
         findings += [] if control else of_control
     transport = options.transport or "tcp"
     plain = Layout(launcher, ranks, network, [], False, control, transport, findings)

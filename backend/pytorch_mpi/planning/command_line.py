@@ -19,6 +19,7 @@ from pytorch_mpi.planning.links import Ends
 
 # Open MPI maps 16 MiB for each rank. The rest is left to the DataLoaders.
 _SHARED_BYTES_PER_RANK = 32 << 20
+_SPECIAL = re.compile(r"[^\w/.+@%=,-]")
 _PROGRAMS = Path(__file__).parents[1] / "launch"
 
 
@@ -120,9 +121,9 @@ def _daemon_options(mpirun: Mpirun, layout: Layout, given: Collection[str]) -> l
     remote = [node for node in layout.ranks if node is not layout.launcher]
     if not remote:
         return []
-    for path in filter(re.compile(r"[^\w/.+@%=,-]").search, (mpirun.path, str(_PROGRAMS))):
+    if _SPECIAL.search(mpirun.path):
         raise InputError(
-            f"Open MPI cannot start on other hosts from the path {path!r}",
+            f"Open MPI cannot start on other hosts from the path {mpirun.path!r}",
             "Install the environment at a path without spaces or special characters.",
         )
     ports = {node.host.port for node in remote}
@@ -142,7 +143,8 @@ def _daemon_options(mpirun: Mpirun, layout: Layout, given: Collection[str]) -> l
     settings = {f"{ssh}_no_tree_spawn": "1", f"{ssh}_args": ssh_options}
     if not {prefix + include, prefix + include.replace("_include", "_exclude")}.intersection(given):
         settings |= network_settings(mpirun, interfaces, layout.control_network.values())
-    if not {f"{prefix}{ssh}_agent", f"{prefix}{ssh}_args"}.intersection(given):
+    has_own_ssh = f"{prefix}{ssh}_agent" in given or f"{prefix}{ssh}_args" in given
+    if not (has_own_ssh or _SPECIAL.search(str(_PROGRAMS))):
         settings[f"{ssh}_agent"] = f"/bin/sh {_PROGRAMS / 'remote_shell.sh'}"
         settings |= {f"{ssh}_args": f"{ssh_options} --", f"{ssh}_assume_same_shell": "0"}
     if _share_a_short_name(layout.nodes):

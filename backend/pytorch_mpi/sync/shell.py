@@ -19,6 +19,7 @@ from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import sanitize
 
 _HEARTBEAT_SECONDS = 20
+_SLOW_LOGIN_SECONDS = 50
 # It runs scripts, each of which follows a line with its size. An empty line is a heartbeat, without
 # which it ends, so that a launcher that has lost power does not keep the host locked.
 _SERVE = (
@@ -106,7 +107,7 @@ class Shell:
         `lasting` comes first, and its functions, variables and traps stay for later scripts.
         """
         if not self._has_logged_in:
-            self._read(connection.LOGIN, connection.login_seconds())
+            self._read(connection.LOGIN, connection.LOGIN_SECONDS)
             self._has_logged_in = True
         # Because of the outer braces, no part runs of a request that was cut short.
         request = os.fsencode(
@@ -148,11 +149,14 @@ class Shell:
     def _read(self, last: bytes, patience: float | None) -> bytes:
         assert self._process.stdout
         answer = bytearray()
-        deadline = time.monotonic() + (patience or 0)
+        deadline = first = time.monotonic() + (patience or 0)
         readable = select.poll()
         readable.register(self._process.stdout, select.POLLIN)
-        while not answer.endswith(last):
+        while not (answer.endswith(last) if self._has_logged_in else last in answer):
             if not readable.poll(patience and max(0, deadline - time.monotonic()) * 1000):
+                if not self._has_logged_in and deadline == first:
+                    deadline = connection.extend_login(self.host, first + _SLOW_LOGIN_SECONDS)
+                    continue
                 terminate(self._process)
                 raise Unreachable(self.host, None, [], self._has_logged_in)
             if not (more := os.read(self._process.stdout.fileno(), 1 << 20)):
@@ -161,12 +165,15 @@ class Shell:
         return bytes(answer)
 
     def _lost(self) -> CommandError:
-        status = self._process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        status = self._process.returncode
+        terminate(self._process)
         if self._closed.is_set():
             return CommandError("the sync was interrupted", "Run it again.")
         self._errors.seek(0)
         said = os.fsdecode(self._errors.read()).splitlines()
-        if status == 255 or not self._has_logged_in:  # 255 is ssh's own.
+        if status == connection.SSH_FAILED or not self._has_logged_in:
             return Unreachable(self.host, status, said, self._has_logged_in)
         return CommandError(
             f"its shell ended during the sync ({sanitize(' '.join(said[-2:])) or 'no message'})",

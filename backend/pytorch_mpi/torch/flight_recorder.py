@@ -52,10 +52,10 @@ def file_prefix(job: str) -> str:
     # A folder for each job, since the analyser reads every file that it finds.
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     traces = Path(os.path.expanduser(f"{cache}/pytorch-mpi/traces"))  # noqa: PTH111
-    for folder in traces.glob("*"):
-        with suppress(OSError):
+    with suppress(OSError):
+        for folder in traces.iterdir():
             if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
     prefix = os.path.expanduser(chosen or f"{traces}/{job}/rank_")  # noqa: PTH111
     return prefix if prefix.startswith("/") else f"{Path.cwd()}/{prefix}"
 

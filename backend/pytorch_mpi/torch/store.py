@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -14,43 +14,48 @@ from pytorch_mpi.cluster.records import LOOPBACK
 from pytorch_mpi.planning import networks
 from pytorch_mpi.planning.routes import TCP_INTERFACES
 
-# Rank 0's address, unless it has none that all ranks reach, and a port.
-Address = tuple[str | None, int]
 
+def choose_address(rank: int, all_gather: Callable[[object], list[Any]]) -> tuple[str, str | None]:
+    """For a job whose launcher has chosen no network. Every rank must call it.
 
-def choose_address(rank: int, all_gather: Callable[[object], list[Any]]) -> str | None:
-    """For a job whose launcher has chosen no network. Every rank must call it."""
+    Return the address to listen on, which is empty for all, and the one that this rank reaches.
+    """
     wanted = settings.network() or os.environ.get(TCP_INTERFACES, "").split(",")[0]
-    everyone = all_gather([interfaces.find(), wanted])
+    found, named = zip(*all_gather([interfaces.find(), wanted]), strict=True)
     # By the first rank on each, since those of one host have the same interfaces.
-    found = [own for own, _ in everyone]
     hosts = {found.index(own): own for own in found}
-    named, every = (networks.usable(hosts, each) for each in (everyone[0][1], None))
-    for ends in networks.candidates(named) or networks.candidates(every):
+    ranked = networks.candidates(networks.usable(hosts, None))
+    with suppress(ValueError):  # Open MPI says what is wrong with its own setting.
+        ranked[:0] = networks.candidates(networks.usable(hosts, named[0]))
+    reached = None
+    for address in dict.fromkeys(end.address for end in [*(ends[0] for ends in ranked), *found[0]]):
         with ExitStack() as stack:
             offered = None
             if rank == 0:
-                listener = listeners.Listener(ends[0].address, probes.send_zeros)
+                listener = listeners.Listener(address, probes.send_zeros)
                 offered = stack.enter_context(closing(listener)).endpoint
-            if not any(all_gather(probes.find_obstacle(all_gather(offered)[0]))):
-                return ends[0].address
-    return None
+            obstacle = probes.find_obstacle(all_gather(offered)[0])
+            if not any(all_gather(obstacle)):
+                return address, address
+        reached = reached or (None if obstacle else address)
+    # Where the hosts are cabled in pairs, each reaches another address.
+    return ("", reached) if all(all_gather(reached)) else (LOOPBACK.address, None)
 
 
-def serve(native: ModuleType, host: str | None) -> Address:
-    listener = socket.create_server((host or LOOPBACK.address, 0), backlog=socket.SOMAXCONN)
-    address, port = listener.getsockname()
-    native.serve_store(listener.detach(), address, port)
-    return host, port
+def serve(native: ModuleType, address: str) -> int:
+    listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+    port: int = listener.getsockname()[1]
+    native.serve_store(listener.detach(), address or LOOPBACK.address, port)
+    return port
 
 
-def open_lazily(native: ModuleType, address: Address, timeout: timedelta) -> object:
+def open_lazily(native: ModuleType, host: str | None, port: int, timeout: timedelta) -> object:
     def find_host(_: timedelta) -> str:
-        if not address[0]:
+        if not host:
             raise RuntimeError(
                 "Cannot reach the store on rank 0, at any of its addresses. Allow TCP between the "
                 f"machines, set {settings.NETWORK}, or pass your own store= to init_process_group."
             )
-        return address[0]
+        return host
 
-    return native.open_store(find_host, address[1], timeout)
+    return native.open_store(find_host, port, timeout)

@@ -55,20 +55,21 @@ class World:
             return [protocol.decode(text.encode()) for text in texts]
 
         detail = dist.get_debug_level() == dist.DebugLevel.DETAIL
-        if native.is_one_machine():
-            address = LOOPBACK.address
-        elif not all(all_gather(address)):
-            address = store.choose_address(self.rank, all_gather)
+        first, *others = all_gather(LOOPBACK.address if native.is_one_machine() else address)
+        listening, address = first, first
+        if not (first and all(others)):
+            listening, address = store.choose_address(self.rank, all_gather)
+        self._store_host = address
         report = {
             "variables": chosen.shared()
             | {"TORCH_DISTRIBUTED_DEBUG": "DETAIL" if detail else "OFF"},
-            "store": store.serve(native, address) if self.rank == 0 else None,
+            "store": store.serve(native, listening) if self.rank == 0 else None,
             "name": os.urandom(8).hex(),
             "host": socket.gethostname(),
         }
         reports = all_gather(report)
         settings.require_agreement([each["variables"] for each in reports])
-        self._store_address = reports[0]["store"]
+        self._store_port = reports[0]["store"]
         self.name: str = reports[0]["name"]
         hosts = [each["host"] for each in reports]
         native.start_diagnosis(hosts, os.fsencode(flight_recorder.file_prefix(self.name)))
@@ -76,7 +77,7 @@ class World:
     def open_store(self, timeout: timedelta) -> object:
         """Return a store without the keys of any earlier default group."""
         self._stores_opened += 1
-        shared = store.open_lazily(self._native, self._store_address, timeout)
+        shared = store.open_lazily(self._native, self._store_host, self._store_port, timeout)
         return dist.PrefixStore(f"default_pg_{self._stores_opened}", shared)
 
     def make_group(

@@ -7,7 +7,7 @@ import pytest
 
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.jobs import restarts
+from pytorch_mpi.jobs import restarts, standard_input
 from pytorch_mpi.jobs.preparation import Job
 from pytorch_mpi.jobs.supervision import Options, Outcome
 
@@ -77,6 +77,13 @@ def test_each_restart_waits_ten_minutes_for_its_hosts_and_says_so_once():
     waiting = "waiting up to 10 minutes to restart, because of b: it is down"
     assert site.said[1::2] == [waiting] * 2
     assert site.said[-1].startswith("error: b: it is down")
+
+
+def test_a_try_that_does_not_start_leaves_the_input_alone(monkeypatch):
+    """A reader of an idle pipe would stay, with its thread, for each of the 300 tries."""
+    opened = []
+    monkeypatch.setattr(standard_input.Replay, "for_attempt", lambda _: opened.append(True))
+    assert (Site(ended(1), DOWN).run(max_restarts=1), opened) == ([1], [])
 
 
 def test_an_error_during_a_restart_counts_only_at_the_end_of_the_wait():
