@@ -116,7 +116,7 @@ print(dist.distributed_c10d._get_default_store().get("2").decode())
 """
     mpirun = [cluster.prefix / "bin/mpirun", "--hostfile", "hosts", "-N", "1"]
     mpirun += ["--mca", "btl_tcp_if_include", "10.80.0.0/16"]
-    mpirun += ["--mca", "reachable_weighted_same_subnet_only", "1"]
+    mpirun += ["-x", "OMPI_MCA_reachable_weighted_same_subnet_only=1"]
     mpirun += ["--prtemca", "oob_tcp_addresses", "10.77.0.1,10.77.0.2,10.77.0.3"]
     mpirun += ["--prtemca", "oob_tcp_static_ipv4_ports", "7000"]
     rule = "add rule inet t in iifname lan1 tcp dport != 7000 tcp flags == syn reject"
