@@ -6,6 +6,7 @@ import shlex
 import signal
 import socket
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,8 @@ def files_of_mpi():
     return {path for path in found if re.match("pytorch-mpi|prte|ompi|pmix|sm_|vader", path.name)}
 
 
-def processes_with(home):
+def processes_of_this_test():
+    home = os.environ["HOME"]
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -50,13 +52,14 @@ def processes_with(home):
 @pytest.fixture(autouse=True)
 def nothing_is_left(tmp_path, monkeypatch):
     """HOME marks the test's processes, since it is among the few variables that mpirun gets."""
-    monkeypatch.setenv("HOME", str(tmp_path))
+    # Another run of these tests may have the same tmp_path, in a /tmp of its own.
+    monkeypatch.setenv("HOME", tempfile.mkdtemp(dir=tmp_path))
     before = files_of_mpi()
     yield
     deadline = time.monotonic() + 5
-    while processes_with(tmp_path) and time.monotonic() < deadline:
+    while processes_of_this_test() and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert (processes_with(tmp_path), files_of_mpi() - before) == ({}, set())
+    assert (processes_of_this_test(), files_of_mpi() - before) == ({}, set())
 
 
 def by_hand(script, ranks, size, **variables):
@@ -204,7 +207,7 @@ def test_a_kill_ends_the_whole_job(tmp_path, killed):
     """
     workers = by_hand(jobs.write_script(tmp_path, SUM, source), (0, 1), 2)
     assert [worker.stdout.readline() for worker in workers] == ["3\n"] * 2
-    [mpirun] = [pid for pid, line in processes_with(tmp_path).items() if "--map-by" in line]
+    [mpirun] = [pid for pid, line in processes_of_this_test().items() if "--map-by" in line]
     first, second = (worker.pid for worker in workers)
     victims = {"rank 0": [first], "rank 1": [second], "both": [first, second]}.get(killed, [mpirun])
     for victim in victims:
