@@ -98,7 +98,8 @@ class Connection:
             its_end.close()
         # The latest lines that were not the agent's.
         self.other_output: deque[str] = deque(maxlen=20)
-        self._messages: queue.SimpleQueue[Record] = queue.SimpleQueue()
+        # On Python 3.10, a SimpleQueue can wait for ever once its time-out has passed.
+        self._messages: queue.Queue[Record] = queue.Queue()
         threading.Thread(target=self._follow, args=[first], daemon=True).start()
 
     def send(self, call: Call[Any]) -> None:
