@@ -2,13 +2,14 @@
 
 import time
 
-import jobs
 import pytest
 import stand_in
 import torch
 import torch.distributed as dist
 
 WAITS = ["host", "stream"]
+# On the stand-in, each kernel and copy then takes up to so many seconds, by a seed.
+LATE = {"STAND_IN_LATENESS": 0.001}
 MIB = 1 << 18  # In float32 elements.
 
 marks = [
@@ -16,17 +17,12 @@ marks = [
     pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch was built without CUDA"),
     pytest.mark.usefixtures("cuda_runtime"),
 ]
-with_kernels = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(
-        stand_in.is_needed or not torch.version.cuda, reason="only a real GPU runs kernels"
-    ),
-]
+
 
 
 def variables(wait, **more):
     settings = {"PYTORCH_MPI_DEVICE_WAIT": wait, "PYTORCH_MPI_REPLACES": "auto"}
-    return {**stand_in.VARIABLES, "PYTHONPATH": jobs.HERE, **settings, **more}
+    return {**stand_in.VARIABLES, **settings, **more}
 
 
 def on_ranks(count, wait, **more):
@@ -49,7 +45,6 @@ def stall(seconds):
 
 
 def full(length, value):
-    """The stand-in has no kernel that fills."""
     return torch.full((length,), float(value)).cuda()
 
 

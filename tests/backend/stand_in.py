@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,37 +16,63 @@ import pytest
 import torch
 
 HERE = Path(__file__).parent
+SOURCES = HERE / "stand_in_cuda"
+BUILD = HERE / "build" / f"stand_in_cuda-{torch.__version__}"
 # It has the driver's name, since PyTorch and Open MPI open that themselves.
-LIBRARY = HERE / "build" / f"stand_in_cuda-{torch.version.cuda}" / "libcuda.so.1"
+LIBRARY = BUILD / "libcuda.so.1"
+# For LD_LIBRARY_PATH, in the tests that want it.
+NVML = BUILD / "nvml"
 
 is_loaded = str(LIBRARY) in os.environ.get("LD_PRELOAD", "")
 is_needed = is_loaded or (torch.version.cuda is not None and not torch.cuda.is_available())
-VARIABLES = {}
+VARIABLES = {"PYTHONPATH": HERE}
 if is_needed:
-    # conda-forge's Open MPI is CUDA-aware only on request. UCX needs more than the stand-in has.
-    VARIABLES = {"LD_PRELOAD": LIBRARY, "OMPI_MCA_opal_cuda_support": 1, "OMPI_MCA_pml": "ob1"}
+    VARIABLES = {"LD_PRELOAD": LIBRARY, "PYTHONPATH": f"{HERE}:{BUILD}"}
+    # conda-forge's Open MPI is CUDA-aware only on request. UCX cannot copy on the stand-in.
+    VARIABLES |= {"OMPI_MCA_opal_cuda_support": 1, "OMPI_MCA_pml": "ob1"}
     VARIABLES["OMPI_MCA_btl_smcuda_use_cuda_ipc"] = 0  # As on a Jetson.
 
 required = pytest.mark.skipif(not is_needed, reason="it looks inside the stand-in CUDA runtime")
 
 
+def _compile(folder, library, *options):
+    """Start the compiler, unless the library is up to date."""
+    sources = [*folder.glob("*.cpp"), *SOURCES.glob("*.hpp")]
+    if library.exists() and all(s.stat().st_mtime < library.stat().st_mtime for s in sources):
+        return None
+    library.parent.mkdir(parents=True, exist_ok=True)
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC", "-pthread"]
+    command += [*folder.glob("*.cpp"), *options, f"-Wl,-soname,{library.name}", "-o", library]
+    return subprocess.Popen(command)
+
+
 @functools.cache
 def build():
-    packages = Path(torch.__file__).parents[1]
+    package = Path(torch.__file__).parent
     headers = [
         Path(sys.prefix, "targets/x86_64-linux/include"),
-        *packages.glob("nvidia/cu*/include"),
-        packages / "triton/backends/nvidia/include",  # NVIDIA's wheels lack the folder crt.
+        *package.parent.glob("nvidia/cu*/include"),
+        package.parent / "triton/backends/nvidia/include",  # NVIDIA's wheels lack the folder crt.
+        package / "include",
+        Path(sys.prefix, "include"),
     ]
-    sources = sorted((HERE / "stand_in_cuda").iterdir())
-    if LIBRARY.exists() and all(s.stat().st_mtime < LIBRARY.stat().st_mtime for s in sources):
-        return
-    LIBRARY.parent.mkdir(parents=True, exist_ok=True)
-    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", "-Wall", "-shared", "-fPIC"]
-    command += [f"-isystem{folder}" for folder in headers]
-    command += [source for source in sources if source.suffix == ".cpp"]
-    command += ["-pthread", "-ldl", f"-Wl,-soname,{LIBRARY.name}", "-o", LIBRARY]
-    subprocess.run(command, check=True)
+    includes = [f"-isystem{folder}" for folder in headers]
+    for_torch = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    for_torch += [f"-L{package}/lib", f"-L{sys.prefix}/lib"]
+    for_torch += ["-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]
+    compilers = [
+        _compile(SOURCES, LIBRARY, "-O1", *includes, "-ldl"),
+        _compile(SOURCES / "kernels", BUILD / "libkernels.so", *includes, *for_torch),
+        _compile(SOURCES / "nvml", NVML / "libnvidia-ml.so.1"),
+    ]
+    assert not any([compiler.wait() for compiler in compilers if compiler])
+    # With BUILD on its path, `import torch` finds the kernels as it finds our backend.
+    shutil.copy(SOURCES / "kernels/stand_in_kernels.py", BUILD)
+    metadata = BUILD / "stand_in_kernels-0.dist-info"
+    metadata.mkdir(exist_ok=True)
+    (metadata / "METADATA").write_text("Name: stand-in-kernels\nVersion: 0\n")
+    entry_point = "[torch.backends]\nstand_in = stand_in_kernels:install\n"
+    (metadata / "entry_points.txt").write_text(entry_point)
 
 
 def _call(name, *arguments):
@@ -55,7 +82,7 @@ def _call(name, *arguments):
 
 
 def count(what):
-    """Return the copies, pinned_allocations or pinned_bytes so far, or the unfinished_copies."""
+    """Return a figure of controls.cpp, such as the copies so far."""
     return _call(what)
 
 
@@ -87,35 +114,9 @@ def strict():
     return _for_a_while("be_strict", [True], [False])
 
 
-@contextlib.contextmanager
-def strided_copies():
-    """Supply the kernel that copies tensors which are not contiguous."""
-    if not is_loaded:
-        yield
-        return
-    plain_copy = torch.library.get_kernel("aten::copy_", "CUDA")
-
-    def addresses(tensor):
-        found = torch.tensor(tensor.data_ptr())
-        for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-            found = found.unsqueeze(-1) + torch.arange(length) * stride * tensor.itemsize
-        return found.contiguous()
-
-    def copy(keys, to, source, non_blocking=False):
-        if to.is_contiguous() and source.is_contiguous():
-            return plain_copy.call_boxed(keys, to, source, non_blocking)
-        assert (to.shape, to.dtype) == (source.shape, source.dtype)
-        stream = torch.cuda.current_stream((to if to.is_cuda else source).device)
-        lists = addresses(to), addresses(source)
-        words = [stream.cuda_stream, *(each.data_ptr() for each in lists), to.numel(), to.itemsize]
-        _call("copy_elements", *map(ctypes.c_size_t, words))
-        if to.is_cpu or source.is_cpu:
-            stream.synchronize()
-        return to
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("copy_", copy, "CUDA", with_keyset=True)
-        yield
+def only_free(size):
+    """Leave the board so many more bytes, for the GPU and for pinning together."""
+    return _for_a_while("leave_free", [ctypes.c_size_t(size)], [ctypes.c_size_t(-1)])
 
 
 if __name__ == "__main__" and is_needed:

@@ -208,17 +208,16 @@ def test_a_sparse_result_is_not_reused_while_the_caller_reads_it(wait):
         dist.all_reduce(tensor, group=group)
         return tensor
 
-    with stand_in.strided_copies():
-        first = summed(5)
-        with torch.cuda.stream(reader := torch.cuda.Stream()):
-            second = summed(6)
-            stall(0.5)
-            copy = second._values().clone()
-        del second
-        later = [summed(7) for _ in range(4)]
-        reader.synchronize()
-        assert [each.cpu().item() for each in (first._values(), copy)] == [5, 6]
-        assert all(holds(each._values(), 7) for each in later)
+    first = summed(5)
+    with torch.cuda.stream(reader := torch.cuda.Stream()):
+        second = summed(6)
+        stall(0.5)
+        copy = second._values().clone()
+    del second
+    later = [summed(7) for _ in range(4)]
+    reader.synchronize()
+    assert [each.cpu().item() for each in (first._values(), copy)] == [5, 6]
+    assert all(holds(each._values(), 7) for each in later)
 
 
 @in_each_mode(2)

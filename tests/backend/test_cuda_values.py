@@ -44,7 +44,7 @@ def test_calls_on_values_that_kernels_have_yet_to_write(wait):
 
 @in_each_mode(2)
 def test_tensors_that_are_not_contiguous(wait):
-    with stand_in.strided_copies(), stand_in.copies_taking(jitter=0.002):
+    with stand_in.copies_taking(jitter=0.002):
         for collective in random_cases.EVERY:
             random_cases.check(collective, dist.group.WORLD, 10, 20_000, "cuda")
 

@@ -28,7 +28,8 @@ def run_behind_switch(folder, hosts, command, **variables):
 
     switch = [*ISOLATED, jobs.HERE / "switch.sh", folder, str(hosts)]
     # MPI takes each host to have cores of its own, and would spin on them.
-    variables |= {"PATH": path, "PYTHONPATH": jobs.HERE, "OMPI_MCA_mpi_yield_when_idle": 1}
+    variables |= {"PATH": path, "OMPI_MCA_mpi_yield_when_idle": 1}
+    variables.setdefault("PYTHONPATH", jobs.HERE)
     return jobs.finish(jobs.start([*switch, *command], **variables)).succeeded()
 
 
@@ -45,16 +46,15 @@ def run_on_hosts(folder, source, hosts, **variables):
     ("hosts", "large_all_reduce"),
     [("123", "pairwise reduction and ring"), ("1122", "running result along a chain")],
 )
-def test_collectives_and_the_store_work_over_tcp(tmp_path, simulator, hosts, large_all_reduce):
+def test_collectives_and_the_store_work_over_tcp(tmp_path, hosts, large_all_reduce):
     source = f"""
-        import socket, devices, random_cases
-        simulated = devices.Simulated({simulator!r}).name
+        import socket, random_cases
         dist.init_process_group("mpi")
         for collective in random_cases.EVERY:
             random_cases.check(collective, dist.group.WORLD, 15, most_elements=500_000)
         for seed in range(3):
             case = random_cases.Case(seed, dist.group.WORLD, "cpu", 500_000)
-            case.shape, case.device = (300_001,), simulated if case.rank % 2 else "cpu"
+            case.shape = (300_001,)
             case.dtype = torch.bfloat16 if seed == 0 else torch.float32
             case.operation = "AVG" if seed == 1 else "SUM"
             case.op = getattr(dist.ReduceOp, case.operation)

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from cuda_jobs import WAITS, on_ranks, with_kernels
+from cuda_jobs import LATE, WAITS, marks, on_ranks
 from torch import nn
 
 RANKS = 4
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize(
     [
         pytest.param("cpu", marks=pytest.mark.ranks(RANKS)),
         *(
-            pytest.param("cuda", marks=[*with_kernels, on_ranks(RANKS, wait)], id=wait)
+            pytest.param("cuda", marks=[*marks, on_ranks(RANKS, wait, **LATE)], id=wait)
             for wait in WAITS
         ),
     ],

@@ -1,6 +1,4 @@
-// What stand_in.py calls.
-#include <vector>
-
+// What stand_in.py and stand_in_kernels.py call.
 #include "gpus.hpp"
 
 using stand_in::gpus;
@@ -19,6 +17,9 @@ long stand_in_unfinished_copies() {
 long stand_in_pinned_allocations() {
   return gpus().pinned_allocations;
 }
+long stand_in_pointer_queries() {
+  return gpus().pointer_queries;
+}
 long stand_in_pinned_bytes() {
   return gpus().memory.pinned_bytes();
 }
@@ -29,15 +30,14 @@ void stand_in_be_strict(bool is_strict) {
 void stand_in_model_copies(double latency, double jitter, double rate, unsigned seed) {
   gpus().model_copies(latency, jitter, rate, seed);
 }
-
-// A kernel for strided tensors, which is given the address of every element.
-void stand_in_copy_elements(void* stream, void** to, void** from, size_t count, size_t bytes) {
-  const auto copy = [to = std::vector(to, to + count), from = std::vector(from, from + count),
-                     bytes] {
-    for (size_t i = 0; i < to.size(); ++i)
-      std::memcpy(gpus().memory.opened(to[i]), gpus().memory.opened(from[i]), bytes);
-  };
-  gpus().queue(stream, {copy, std::chrono::milliseconds(1)});
+void stand_in_model_kernels(double jitter) {
+  gpus().model_kernels(jitter);
+}
+void stand_in_leave_free(size_t bytes) {
+  gpus().memory.leave_free(bytes);
+}
+void stand_in_set_watchdog(double seconds) {
+  gpus().watchdog = seconds;
 }
 
 }  // extern "C"

@@ -1,6 +1,8 @@
 // The part of CUDA's driver that PyTorch, the backend and a CUDA-aware Open MPI call.
 #include <cuda.h>
 
+#include <utility>
+
 #include "gpus.hpp"
 
 using namespace stand_in;
@@ -11,6 +13,10 @@ template <typename T, typename Value>
 CUresult give(T* place, Value value) {
   *place = value;
   return CUDA_SUCCESS;
+}
+
+CUresult result(cudaError_t error) {
+  return static_cast<CUresult>(error);
 }
 
 void* pointer(CUdeviceptr address) {
@@ -31,6 +37,10 @@ thread_local CUcontext pushed_aside;
 
 extern "C" {
 
+CUresult cuGetErrorString(CUresult, const char** text) {
+  return give(text, "an error of the stand-in");
+}
+
 // Devices and contexts
 
 CUresult cuDeviceGetCount(int* count) {
@@ -39,8 +49,8 @@ CUresult cuDeviceGetCount(int* count) {
 CUresult cuDeviceGet(CUdevice* device, int index) {
   return give(device, index);
 }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
-  return give(value, 0);
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  return give(value, attribute == CU_DEVICE_ATTRIBUTE_INTEGRATED);
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_active) {
@@ -77,6 +87,7 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 // Memory
 
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  ++gpus().pointer_queries;
   const auto found = gpus().memory.find(pointer(address));
   if (!found) return CUDA_ERROR_INVALID_VALUE;
   const bool is_pinned = found->device == kPinned;
@@ -118,8 +129,7 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* host, unsigned) {
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  return gpus().copy(pointer(to), pointer(from), bytes, stream) ? CUDA_SUCCESS
-                                                                : CUDA_ERROR_INVALID_VALUE;
+  return result(gpus().copy(pointer(to), pointer(from), bytes, stream));
 }
 
 // Streams and events
@@ -132,13 +142,18 @@ CUresult cuStreamDestroy(CUstream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  gpus().scheduler.wait_for(end_of(gpus().stream(stream)));
-  return CUDA_SUCCESS;
+  return result(gpus().wait_for(end_of(gpus().stream(stream))));
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  const auto wanted = static_cast<cudaStreamCaptureMode>(*mode);
+  const auto before = std::exchange(Captures::mode_of_thread, wanted);
+  return give(mode, static_cast<CUstreamCaptureMode>(before));
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   if (!Gpus::has_context) return CUDA_ERROR_INVALID_CONTEXT;
-  const bool is_capturing = gpus().stream(stream).is_capturing;
+  const bool is_capturing = gpus().stream(stream).capture;
   return give(status,
               is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
@@ -147,15 +162,19 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
                              unsigned flags) {
   const auto* counter = counter_at(address);
   if (!counter || flags != CU_STREAM_WAIT_VALUE_GEQ) return CUDA_ERROR_INVALID_VALUE;
-  gpus().queue(stream, {.may_start = [=] { return static_cast<int32_t>(*counter - value) >= 0; }});
-  return CUDA_SUCCESS;
+  const auto may_start = [=, since = std::optional<Clock::time_point>()]() mutable {
+    if (!since) since = Clock::now();
+    if (gpus().watchdog > 0 && Clock::now() - *since > in_ticks(gpus().watchdog))
+      gpus().fault(cudaErrorLaunchTimeout);
+    return static_cast<int32_t>(*counter - value) >= 0;
+  };
+  return result(gpus().queue(stream, {.may_start = may_start}));
 }
 
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
   auto* counter = counter_at(address);
   if (!counter) return CUDA_ERROR_INVALID_VALUE;
-  gpus().queue(stream, {[=] { *counter = value; }});
-  return CUDA_SUCCESS;
+  return result(gpus().queue(stream, {[=] { *counter = value; }}));
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned) {
@@ -169,12 +188,12 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return give(reinterpret_cast<Mark*>(event), end_of(gpus().stream(stream)));
 }
 CUresult cuEventQuery(CUevent event) {
-  return reinterpret_cast<Mark*>(event)->is_passed() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return result(gpus().query(*reinterpret_cast<Mark*>(event)));
 }
 
 }  // extern "C"
 
-// Open MPI's plug-in does not load without these, and does without what they offer.
+// PyTorch and Open MPI's plug-in insist on these, and do without what they offer.
 #define UNSUPPORTED(name)                   \
   CUresult unsupported_##name() asm(#name); \
   CUresult unsupported_##name() {           \
@@ -188,10 +207,12 @@ UNSUPPORTED(cuIpcGetEventHandle)
 UNSUPPORTED(cuIpcGetMemHandle)
 UNSUPPORTED(cuIpcOpenMemHandle_v2)
 UNSUPPORTED(cuMemAlloc_v2)
+UNSUPPORTED(cuMemExportToShareableHandle)
 UNSUPPORTED(cuMemFree_v2)
 UNSUPPORTED(cuMemGetAccess)
 UNSUPPORTED(cuMemGetAllocationPropertiesFromHandle)
+UNSUPPORTED(cuMemImportFromShareableHandle)
 UNSUPPORTED(cuMemPoolGetAccess)
-UNSUPPORTED(cuMemRelease)
+UNSUPPORTED(cuMemsetD32Async)
 UNSUPPORTED(cuMemRetainAllocationHandle)
 UNSUPPORTED(cuPointerSetAttribute)

@@ -1,4 +1,4 @@
-// The memory of the stand-in's devices, and the host memory that has been pinned.
+// A board's memory. Its GPUs are integrated, so theirs and the pinned memory share one limit.
 #pragma once
 
 #include <sys/mman.h>
@@ -18,34 +18,58 @@ struct Allocation {
   std::byte* start;
   size_t bytes;
   int device;  // Or kPinned.
+  // By cuMemMap. Only such neighbours count as one range.
+  bool is_mapped = false;
 };
 
-// Programs get addresses that fault. The same pages are mapped again, for the copies alone.
+// Programs get addresses that fault. The same pages are mapped again, for copies and kernels.
 class Memory {
  public:
-  static constexpr size_t kCapacity = size_t{64} << 30;
+  static constexpr size_t kCapacity = size_t{8} << 30;
+  static constexpr size_t kGranularity = 2 << 20;
 
   Memory() {
     const int pages = memfd_create("stand-in GPU", MFD_CLOEXEC);
-    if (ftruncate(pages, kCapacity) != 0) throw std::bad_alloc();
-    forbidden_ = static_cast<std::byte*>(mmap(nullptr, kCapacity, PROT_NONE, MAP_SHARED, pages, 0));
-    open_ = static_cast<std::byte*>(
-        mmap(nullptr, kCapacity, PROT_READ | PROT_WRITE, MAP_SHARED, pages, 0));
+    if (ftruncate(pages, kAddresses) != 0) throw std::bad_alloc();
+    const auto map = [&](int access) {
+      return static_cast<std::byte*>(mmap(nullptr, kAddresses, access, MAP_SHARED, pages, 0));
+    };
+    forbidden_ = map(PROT_NONE);
+    open_ = map(PROT_READ | PROT_WRITE);
     close(pages);
   }
 
-  // Each begins where the last one ended, as it can on a GPU.
-  std::byte* allocate(int device, size_t bytes) {
+  // Each range begins where the last one ended, as it can on a GPU.
+  std::byte* reserve(size_t bytes) {
     const std::lock_guard lock(mutex_);
-    std::byte* start = forbidden_ + used_;
-    used_ += (bytes + 4095) / 4096 * 4096;
-    if (used_ > kCapacity) return nullptr;
-    allocations_[start] = {start, bytes, device};
-    return start;
+    std::byte* start = forbidden_ + reserved_;
+    reserved_ += (bytes + 4095) / 4096 * 4096;
+    return reserved_ <= kAddresses ? start : nullptr;
   }
-  void pin(void* start, size_t bytes) {
+
+  bool take(size_t bytes) {
     const std::lock_guard lock(mutex_);
-    allocations_[static_cast<std::byte*>(start)] = {static_cast<std::byte*>(start), bytes, kPinned};
+    if (used_ + bytes > limit_) return false;
+    used_ += bytes;
+    return true;
+  }
+  void give_back(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    used_ -= bytes;
+  }
+  size_t free_bytes() {
+    const std::lock_guard lock(mutex_);
+    return limit_ - std::min(used_, limit_);
+  }
+  // As if other programs had taken the rest.
+  void leave_free(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    limit_ = used_ + std::min(bytes, kCapacity - used_);
+  }
+
+  void add(const Allocation& allocation) {
+    const std::lock_guard lock(mutex_);
+    allocations_[allocation.start] = allocation;
   }
   std::optional<Allocation> forget(void* start) {
     const std::lock_guard lock(mutex_);
@@ -62,6 +86,15 @@ class Memory {
     const Allocation& before = (--next)->second;
     return address < before.start + before.bytes ? std::optional(before) : std::nullopt;
   }
+  // Whether one copy or kernel may use this range. Ordinary host memory is not checked.
+  bool is_one_range(const void* start, size_t bytes) {
+    const std::byte* const end = static_cast<const std::byte*>(start) + bytes;
+    std::optional<Allocation> part = find(start);
+    if (!part) return bytes == 0 || opened(start) == start;
+    while (part && part->is_mapped && part->start + part->bytes < end)
+      part = find(part->start + part->bytes);
+    return part && end <= part->start + part->bytes;
+  }
   size_t pinned_bytes() {
     const std::lock_guard lock(mutex_);
     size_t bytes = 0;
@@ -69,18 +102,21 @@ class Memory {
     return bytes;
   }
 
-  // Where a copy finds the bytes of any address.
+  // Where the GPU finds the bytes of any address.
   std::byte* opened(const void* address) const {
     auto* const bytes = static_cast<std::byte*>(const_cast<void*>(address));
-    return bytes >= forbidden_ && bytes < forbidden_ + kCapacity ? open_ + (bytes - forbidden_)
-                                                                 : bytes;
+    return bytes >= forbidden_ && bytes < forbidden_ + kAddresses ? open_ + (bytes - forbidden_)
+                                                                  : bytes;
   }
 
  private:
+  // With expandable_segments, PyTorch reserves more than the capacity for each stream.
+  static constexpr size_t kAddresses = size_t{1} << 40;
+
   std::byte* forbidden_;
   std::byte* open_;
   std::mutex mutex_;
-  size_t used_ = 0;
+  size_t reserved_ = 0, used_ = 0, limit_ = kCapacity;
   std::map<const std::byte*, Allocation> allocations_;
 };
 

@@ -3,7 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
-#include <set>
+#include <utility>
 
 #include "gpus.hpp"
 
@@ -11,29 +11,34 @@ using namespace stand_in;
 
 namespace {
 
-struct Kernels {
-  std::mutex mutex;
-  std::set<const void*> sleeping;
-  std::set<const void*> loaded;
-};
-
-Kernels& kernels() {
-  static Kernels& instance = *new Kernels;
-  return instance;
+// The kernels of torch.cuda._sleep, which register as PyTorch is loaded.
+std::set<const void*>& sleeping_kernels() {
+  static auto& kernels = *new std::set<const void*>;
+  return kernels;
 }
 
 thread_local cudaStream_t stream_of_next_launch;
+thread_local cudaError_t last_error = cudaSuccess;
 
-// The only kernel that does anything is that of torch.cuda._sleep, at one cycle a nanosecond.
+cudaError_t noted(cudaError_t error) {
+  if (error && error != cudaErrorNotReady) last_error = error;
+  return error;
+}
+
+template <typename Call>
+cudaError_t unsafe(Call call) {
+  return noted(gpus().unless_faulted([&] {
+    if (const cudaError_t refusal = gpus().captures.check_unsafe_call()) return refusal;
+    gpus().may_wait_for_device();
+    return call();
+  }));
+}
+
+// Of compiled kernels, only the sleeping one does anything, at one cycle a nanosecond.
 cudaError_t launch(const void* kernel, void** arguments, cudaStream_t stream) {
-  std::unique_lock lock(kernels().mutex);
-  const bool is_first = kernels().loaded.insert(kernel).second;
-  const bool sleeps = kernels().sleeping.count(kernel);
-  lock.unlock();
-  if (is_first) gpus().may_wait_for_device();
+  const bool sleeps = sleeping_kernels().count(kernel);
   const std::chrono::nanoseconds time(sleeps ? *static_cast<int64_t*>(arguments[0]) : 0);
-  gpus().queue(stream, {.takes = time});
-  return cudaSuccess;
+  return noted(gpus().launch(kernel, stream, {.takes = time}));
 }
 
 template <typename T, typename Value>
@@ -47,13 +52,12 @@ Mark& mark_of(cudaEvent_t event) {
   return *reinterpret_cast<Mark*>(event);
 }
 
-cudaError_t query(Mark mark) {
-  if (mark.stream && mark.stream->is_capturing) return cudaErrorStreamCaptureUnsupported;
-  return mark.is_passed() ? cudaSuccess : cudaErrorNotReady;
-}
-
-cudaError_t wait_for(Mark mark) {
-  gpus().scheduler.wait_for(mark);
+cudaError_t release(void* address) {
+  gpus().scheduler.wait_until_at_most(0);
+  const std::optional<Allocation> found = gpus().memory.forget(address);
+  if (!found) return address ? cudaErrorInvalidValue : cudaSuccess;
+  if (found->device == kPinned) munmap(address, found->bytes);
+  gpus().memory.give_back(found->bytes);
   return cudaSuccess;
 }
 
@@ -61,11 +65,13 @@ cudaError_t wait_for(Mark mark) {
 
 extern "C" {
 
-cudaError_t cudaGetLastError() {
-  return cudaSuccess;
-}
 cudaError_t cudaPeekAtLastError() {
-  return cudaSuccess;
+  return gpus().sticky_error() ? gpus().sticky_error() : last_error;
+}
+cudaError_t cudaGetLastError() {
+  const cudaError_t error = cudaPeekAtLastError();
+  last_error = cudaSuccess;
+  return error;
 }
 cudaError_t cudaDriverGetVersion(int* version) {
   return answer(version, CUDART_VERSION);
@@ -91,6 +97,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {.name = "stand-in GPU"};
   properties->major = 8;
   properties->minor = 6;
+  properties->integrated = 1;
   properties->totalGlobalMem = Memory::kCapacity;
   properties->warpSize = 32;
   properties->multiProcessorCount = 16;
@@ -103,9 +110,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  gpus().enter();
-  gpus().scheduler.wait_until_at_most(0);
-  return cudaSuccess;
+  return noted(gpus().unless_faulted([] {
+    const cudaError_t refusal = gpus().captures.check_call_on_device();
+    if (!refusal) gpus().scheduler.wait_until_at_most(0);
+    return refusal;
+  }));
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
@@ -120,34 +129,34 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 // Memory
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  return answer(free, *total = Memory::kCapacity);
+  *total = Memory::kCapacity;
+  return answer(free, gpus().memory.free_bytes());
 }
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
-  gpus().may_wait_for_device();
-  *address = gpus().memory.allocate(Gpus::device, bytes);
-  return *address ? cudaSuccess : cudaErrorMemoryAllocation;
-}
-
-cudaError_t cudaFree(void* address) {
-  gpus().may_wait_for_device();
-  cudaDeviceSynchronize();
-  gpus().memory.forget(address);
-  return cudaSuccess;
+  return unsafe([&] {
+    if (!gpus().memory.take(bytes)) return cudaErrorMemoryAllocation;
+    std::byte* const start = gpus().memory.reserve(bytes);
+    gpus().memory.add({start, bytes, Gpus::device});
+    return answer(address, start);
+  });
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
-  gpus().may_wait_for_device();
-  ++gpus().pinned_allocations;
-  *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  gpus().memory.pin(*address, bytes);
-  return cudaSuccess;
+  return unsafe([&] {
+    if (!gpus().memory.take(bytes)) return cudaErrorMemoryAllocation;
+    ++gpus().pinned_allocations;
+    void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    gpus().memory.add({static_cast<std::byte*>(start), bytes, kPinned});
+    return answer(address, start);
+  });
 }
 
+cudaError_t cudaFree(void* address) {
+  return unsafe([&] { return release(address); });
+}
 cudaError_t cudaFreeHost(void* address) {
-  cudaDeviceSynchronize();
-  return munmap(address, gpus().memory.forget(address)->bytes) ? cudaErrorInvalidValue
-                                                               : cudaSuccess;
+  return cudaFree(address);
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
@@ -161,12 +170,12 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
-  return gpus().copy(to, from, bytes, stream) ? cudaSuccess : cudaErrorInvalidValue;
+  return noted(gpus().copy(to, from, bytes, stream));
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  gpus().queue(stream, {[=] { std::memset(gpus().memory.opened(to), value, bytes); }});
-  return cudaSuccess;
+  return noted(
+      gpus().queue(stream, {[=] { std::memset(gpus().memory.opened(to), value, bytes); }}));
 }
 
 // Streams and events
@@ -182,15 +191,17 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return query(end_of(gpus().stream(stream)));
+  return noted(gpus().query(end_of(gpus().stream(stream))));
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return wait_for(end_of(gpus().stream(stream)));
+  return noted(gpus().wait_for(end_of(gpus().stream(stream))));
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  gpus().queue(stream, {.may_start = [mark = mark_of(event)] { return mark.is_passed(); }});
-  return cudaSuccess;
+  const Mark mark = mark_of(event);
+  if (const cudaError_t refusal = gpus().captures.join(gpus().stream(stream), mark.capture))
+    return noted(refusal);
+  return noted(gpus().queue(stream, {.may_start = [mark] { return mark.is_passed(); }}));
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
@@ -204,16 +215,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return answer(&mark_of(event), end_of(gpus().stream(stream)));
+  mark_of(event) = end_of(gpus().stream(stream));
+  return noted(gpus().sticky_error());
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return query(mark_of(event));
+  return noted(gpus().query(mark_of(event)));
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return wait_for(mark_of(event));
+  return noted(gpus().wait_for(mark_of(event)));
 }
 
 // DistributedDataParallel asks, for its log.
@@ -221,24 +233,27 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
   return answer(milliseconds, 0);
 }
 
-// Capture, into graphs that stay empty
+// Capture
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
-  return cudaSuccess;
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return answer(mode, std::exchange(Captures::mode_of_thread, *mode));
 }
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
-  return answer(&gpus().stream(stream).is_capturing, true);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return noted(gpus().captures.begin(gpus().stream(stream), mode));
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  gpus().stream(stream).is_capturing = false;
-  return answer(graph, reinterpret_cast<cudaGraph_t>(stream));
+  const cudaError_t error = gpus().captures.end(gpus().stream(stream));
+  *graph = error ? nullptr : reinterpret_cast<cudaGraph_t>(stream);
+  return noted(error);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  const bool is_capturing = gpus().stream(stream).is_capturing;
-  return answer(status, is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+  const Capture* capture = gpus().stream(stream).capture;
+  return answer(status, !capture              ? cudaStreamCaptureStatusNone
+                        : capture->is_invalid ? cudaStreamCaptureStatusInvalidated
+                                              : cudaStreamCaptureStatusActive);
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
@@ -247,7 +262,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      const cudaGraphEdgeData**,
 #endif
                                      size_t*) {
-  if (id) *id = reinterpret_cast<uintptr_t>(stream);
+  if (id) *id = reinterpret_cast<uintptr_t>(gpus().stream(stream).capture.load());
   return cudaStreamIsCapturing(stream, status);
 }
 
@@ -268,9 +283,7 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) {
 // What nvcc makes of a kernel and of its launch, in CUDA 12 and in CUDA 13
 
 void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name) {
-  if (!std::strstr(name, "spin_kernel")) return;
-  const std::lock_guard lock(kernels().mutex);
-  kernels().sleeping.insert(kernel);
+  if (std::strstr(name, "spin_kernel")) sleeping_kernels().insert(kernel);
 }
 
 unsigned __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {

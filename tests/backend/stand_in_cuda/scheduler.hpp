@@ -31,32 +31,36 @@ struct Task {
   std::optional<Clock::time_point> ends_at{};
 };
 
+struct Capture;
+
 struct Stream {
   std::deque<Task> tasks;
   std::atomic<uint64_t> queued{0};
   std::atomic<uint64_t> finished{0};
-  std::atomic<bool> is_capturing{false};
+  std::atomic<Capture*> capture{nullptr};
 };
 
 // All that a stream had been given at some time.
 struct Mark {
   const Stream* stream = nullptr;
   uint64_t tasks = 0;
+  Capture* capture = nullptr;
 
   bool is_passed() const { return !stream || stream->finished >= tasks; }
 };
 
 inline Mark end_of(const Stream& stream) {
-  return {&stream, stream.queued};
+  return {&stream, stream.queued, stream.capture};
 }
 
 class Scheduler {
  public:
   // Tasks then run in the order in which they came, as if all streams had one hardware queue.
   std::atomic<bool> has_one_queue{false};
+  // Tasks then end at once, with no effect.
+  std::atomic<bool> is_halted{false};
 
   void add(Stream& stream, Task task) {
-    if (stream.is_capturing) return;
     const std::lock_guard lock(mutex_);
     if (added_ == 0) std::thread(&Scheduler::run, this).detach();
     task.number = added_++;
@@ -87,9 +91,10 @@ class Scheduler {
         has_work_.wait_until(lock, look_again);
         continue;
       }
-      const std::function<void()> effect = std::move(stream->tasks.front().effect);
+      std::function<void()> effect = std::move(stream->tasks.front().effect);
       lock.unlock();
-      if (effect) effect();
+      if (effect && !is_halted) effect();
+      effect = nullptr;
       lock.lock();
       stream->tasks.pop_front();
       if (stream->tasks.empty()) busy_.remove(stream);
@@ -106,6 +111,7 @@ class Scheduler {
       return one->tasks.front().number < other->tasks.front().number;
     });
     for (Stream* stream : busy_) {
+      if (is_halted) return stream;
       Task& task = stream->tasks.front();
       if (!task.ends_at && (!task.may_start || task.may_start())) {
         task.ends_at = std::max(now, task.engine ? task.engine->free_at : now) + task.takes;
