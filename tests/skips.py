@@ -8,7 +8,6 @@ import os
 import pytest
 
 EXPECTED = (
-    "only a real GPU runs kernels",
     "the test-mixed task runs it, with a second environment",
     # Some tests are for later versions of PyTorch than the environment's.
     "dist.gather_single came with PyTorch 2.14",

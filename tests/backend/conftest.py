@@ -1,10 +1,6 @@
 """Runs the body of a test marked `ranks(count, VARIABLE=value)` on every rank of an MPI job."""
 
 import inspect
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jobs
 import pytest
@@ -36,20 +32,6 @@ def pools():
     pools = Pools()
     yield pools
     pools.close()
-
-
-@pytest.fixture(scope="session")
-def simulator():
-    """Build the simulated device, and return its library."""
-    build = jobs.HERE / "build" / f"simulated_device-{Path(sys.prefix).name}"
-    source = jobs.HERE / "simulated_device"
-    for arguments in (
-        ["-GNinja", "-S", source, "-B", build, f"-DPython_EXECUTABLE={sys.executable}"],
-        ["--build", build],
-    ):
-        # A sanitizer that is preloaded for the ranks would slow the compiler too.
-        subprocess.run(["cmake", *arguments], check=True, env=os.environ | {"LD_PRELOAD": ""})
-    return os.fspath(build / "libsimulated_device.so")
 
 
 @pytest.fixture(scope="session")

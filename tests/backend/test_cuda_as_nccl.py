@@ -1,8 +1,10 @@
 """What a program for NCCL takes for granted of calls on a GPU that it has not waited for."""
 
 import contextlib
+import os
 import time
 from datetime import timedelta
+from unittest import mock
 
 import cuda_jobs
 import pytest
@@ -141,3 +143,15 @@ def test_the_future_of_an_all_gather_is_one_stacked_tensor_under_nccl(wait):
     parts, own = [full(2, -1), full(2, -1)], full(2, dist.get_rank())
     work = dist.all_gather(parts, own, group_named("nccl"), async_op=True)
     assert [each.cpu().tolist() for each in work.get_future().wait()] == [[[0, 0], [1, 1]]]
+
+
+@host_waits
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="Gloo gets this barrier in PyTorch 2.6, also beside NCCL")
+def test_with_a_device_id_the_barrier_of_a_mixed_group_waits_for_the_gpus_calls():
+    with mock.patch.dict(os.environ, PYTORCH_MPI_REPLACES="nccl"):
+        group = dist.new_group(backend="cpu:gloo,cuda:nccl", device_id=torch.device("cuda:0"))
+    ours, tensor = group._get_backend(torch.device("cuda")), full(MIB, 1)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    dist.barrier(group)
+    assert (ours._get_sequence_number_for_group(), work.is_completed()) == (2, True)
+    assert holds(tensor, 2)

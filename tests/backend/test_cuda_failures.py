@@ -132,6 +132,22 @@ def test_a_stuck_stream_times_out_too(tmp_path):
 
 
 @stand_in.required
+@pytest.mark.parametrize("wait", cuda_jobs.WAITS)
+def test_a_kernel_that_faults_the_gpu_ends_the_job_with_its_error(tmp_path, wait):
+    source = """
+    if rank == 0:
+        stall(0.3)
+        tensor[torch.arange(1000, 1001, device="cuda")]
+    dist.all_reduce(tensor)
+    say(tensor.sum().item())
+    """
+    outcome = run(tmp_path, source, wait)
+    assert outcome.status != 0
+    assert "2000.0" not in outcome.stdout
+    assert "device-side assert triggered" in outcome.stderr
+
+
+@stand_in.required
 @on_ranks(1, "host")
 @pytest.mark.parametrize("stuck", ["kernel", "copy", "copy of a message", "copy within the GPU"])
 def test_the_time_out_holds_wherever_the_gpu_is_stuck(stuck):

@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 
 import cuda_jobs
@@ -198,7 +198,6 @@ def test_a_barrier_waits_for_every_ranks_current_stream(wait):
 
 @in_each_mode(2)
 def test_a_sparse_result_is_not_reused_while_the_caller_reads_it(wait):
-    """With one entry in all, PyTorch adds them up without a kernel."""
     group = dist.new_group()
 
     def summed(value):
@@ -230,3 +229,49 @@ def test_a_call_during_graph_capture_is_refused_and_the_group_lives(wait):
                 call()
     dist.all_reduce(tensor)
     assert holds(tensor, 2)
+
+
+@in_each_mode(2)
+@pytest.mark.parametrize("call", ["all_reduce", "strided all_reduce", "transfer"])
+@pytest.mark.parametrize("waited_for", ["meanwhile", "afterwards"])
+def test_calls_leave_another_threads_capture_whole(wait, call, waited_for):
+    """The group is new, so that the call also pins memory."""
+    rank, group, captured = dist.get_rank(), dist.new_group(), full(5, 0)
+    tensor = full(2 * MIB, rank + 1)[:: 2 if "strided" in call else 1]
+    torch._C._host_emptyCache()
+
+    def communicate():
+        with torch.cuda.stream(stream):
+            if call == "transfer":
+                work = dist.irecv(tensor, 0, group) if rank else dist.isend(tensor, 1, group)
+            else:
+                work = dist.all_reduce(tensor, group=group, async_op=True)
+            if waited_for == "meanwhile":
+                work.wait(timedelta(seconds=60))
+            return work
+
+    stream = torch.cuda.Stream()
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        captured.add_(1)
+        work = thread.submit(communicate).result()
+        time.sleep(0.2)
+    work.wait()
+    assert holds(tensor, 1 if call == "transfer" else 3)
+
+
+@in_each_mode(2)
+def test_a_callback_behind_later_calls_waits_for_its_futures_stream(wait):
+    rank, tensor, values = dist.get_rank(), full(4, 1), full(5000, 7)
+
+    def write_late(_):
+        written = torch.zeros_like(values)
+        stall(0.2)
+        return written.copy_(values)
+
+    make_late(1)
+    future = dist.all_reduce(tensor, async_op=True).get_future()
+    if rank == 0:
+        future = future.then(write_late)
+    later = dist.barrier(async_op=True)
+    assert rank or holds(future.then(lambda done: done.value().cpu()).wait(), 7)
+    later.wait()

@@ -1,19 +1,79 @@
-"""PyTorch's own callers of the backend. Only a real GPU computes gradients that can be checked."""
+"""Programs for NCCL train on CUDA tensors, while the GPU lags behind the host."""
+
+import importlib.util
+import re
 
 import cuda_jobs
+import jobs
 import pytest
-import stand_in
 import torch
 import torch.distributed as dist
-from cuda_jobs import MIB, full, holds, in_each_mode, stall
+from cuda_jobs import LATE, MIB, WAITS, full, holds, in_each_mode, stall
+from test_network import run_on_hosts
 from torch import nn
 
 pytestmark = cuda_jobs.marks
 
 
-class Scale(nn.Module):
-    """It needs no cuBLAS, which cannot start on the stand-in."""
+EXACT = 1e-4
+# By case of the program: the error that its types allow.
+OF_PYTORCH = {
+    "ddp": EXACT,
+    "fp16_hook": 0.002,
+    "bf16_hook": 0.01,
+    "power_sgd": 0.001,
+    "power_sgd_without_warm_start": 0.001,
+    "quantization": 0.02,
+    "fsdp2": EXACT,
+    "fsdp2_bf16": 0.01,
+    "grad_scaler": 0.002,
+    "sync_batch_norm": EXACT,
+    "pipeline": EXACT,
+    "tensor_parallel": EXACT,
+}
+OF_DEEPSPEED = dict.fromkeys(("zero_1", "zero_2", "zero_3"), EXACT)
 
+
+def check_training(folder, tolerances, wait, where, **more):
+    source = (jobs.HERE / "programs/cuda_training.py").read_text()
+    source = f"sys.argv += {list(tolerances)}\n{source}"
+    variables = cuda_jobs.variables(wait, PYTORCH_MPI_REPLACES="nccl", PYTORCH_MPI_LOG=1, **LATE)
+    if where == "across_hosts":
+        outcome = run_on_hosts(folder, source, "12", RATE="1gbit", **variables, **more)
+    else:
+        outcome = jobs.run_script(folder, source, 2, **variables, **more).succeeded()
+    found = re.findall(r"@ (\w+) (\S+) pytorch_mpi._C (\S+)", outcome.stdout)
+    assert sorted(case for case, _, _ in found) == sorted([*tolerances] * 2)
+    assert where != "across_hosts" or {host for _, host, _ in found} == {"host1", "host2"}
+    assert not [each for each in found if not float(each[2]) < tolerances[each[0]]]
+    call = re.search(r"rank 1: all_reduce on cuda:0: staged.*", outcome.stderr).group()
+    assert ("the stream waits" in call) == (wait == "stream")
+
+
+each_layout = pytest.mark.parametrize("where", ["across_hosts", "one_machine"])
+
+
+@each_layout
+@pytest.mark.parametrize("wait", WAITS)
+def test_pytorchs_tools_give_one_processs_weights(tmp_path, wait, where):
+    check_training(tmp_path, OF_PYTORCH, wait, where)
+
+
+@each_layout
+@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="DeepSpeed is missing")
+def test_deepspeed_gives_one_processs_weights(tmp_path, wait, where):
+    check_training(tmp_path, OF_DEEPSPEED, wait, where, TRITON_CACHE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_training_with_expandable_segments(tmp_path, wait):
+    cases = {case: OF_PYTORCH[case] for case in ("ddp", "fsdp2", "pipeline")}
+    allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    check_training(tmp_path, cases, wait, "one_machine", **allocator, STAND_IN_SEED=2)
+
+
+class Scale(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(full(MIB, 1))
@@ -45,5 +105,5 @@ def test_the_host_queues_a_whole_step_ahead_only_if_streams_wait(wait, tool):
         behind_kernel = torch.cuda.current_stream().record_event()
         wrapped(inputs).sum().backward()
     assert behind_kernel.query() == (wait == "host")
-    for weight in [] if stand_in.is_loaded else model.parameters():
+    for weight in model.parameters():
         assert holds(weight.grad.to_local() if tool == "FSDP2" else weight.grad, 1.5)

@@ -10,7 +10,6 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from devices import open_device
 from test_network import run_behind_switch
 
 from pytorch_mpi import jetson
@@ -127,20 +126,6 @@ def test_a_quantization_hook_on_a_group_that_has_two_backends():
     wrapped.register_comm_hook(group, quantization_hooks.quantization_pertensor_hook)
     wrapped(torch.arange(4.0) * (dist.get_rank() + 1)).sum().backward()
     torch.testing.assert_close(model.weight.grad[0], torch.arange(4.0) * 2, atol=0.05, rtol=0)
-
-
-@pytest.mark.extended
-@pytest.mark.ranks(3, PYTORCH_MPI_CHUNK_BYTES=4096)
-def test_with_a_device_id_the_barrier_of_a_mixed_group_waits_for_the_devices_calls(simulator):
-    if torch.__version__ < "2.7":
-        pytest.skip("Gloo gets this barrier in PyTorch 2.6, also beside NCCL")
-    device, _ = open_device(simulator)
-    group = dist.new_group(backend="cpu:gloo,sim:nccl", device_id=torch.device(device.name))
-    ours, tensor = group._get_backend(torch.device("sim")), torch.ones(5000).to(device.name)
-    work = dist.all_reduce(tensor, group=group, async_op=True)
-    dist.barrier(group)
-    assert (ours._get_sequence_number_for_group(), work.is_completed()) == (2, True)
-    assert tensor.cpu().eq(3).all()
 
 
 @pytest.mark.extended

@@ -47,7 +47,11 @@ class LateDevice final : public DeviceMemory {
   void queue_write(Name, Counter&, uint32_t) override { std::abort(); }
   void put_behind(Name, Name) override { std::abort(); }
   // A new one of the very size, which AddressSanitizer guards.
-  std::byte* window(size_t bytes) override { return (window_ = allocate_pinned(bytes)).get(); }
+  std::shared_ptr<std::byte> window(size_t bytes) override {
+    const std::shared_ptr<std::byte> memory = allocate_pinned(bytes);
+    latest_window = {memory.get(), bytes};
+    return memory;
+  }
   std::shared_ptr<std::byte> allocate(size_t bytes) override { return allocate_pinned(bytes); }
   std::shared_ptr<std::byte> allocate_pinned(size_t bytes) override {
     return {new std::byte[bytes], std::default_delete<std::byte[]>()};
@@ -55,6 +59,8 @@ class LateDevice final : public DeviceMemory {
   int index() const override { return 0; }
   bool is_direct() const override { return false; }
   void with_device(const std::function<void()>& action) override { action(); }
+
+  Span latest_window;
 
  private:
   struct Copy {
@@ -69,7 +75,6 @@ class LateDevice final : public DeviceMemory {
   };
 
   Queue queues_[2];
-  std::shared_ptr<std::byte> window_;
   std::minstd_rand random_;
 };
 

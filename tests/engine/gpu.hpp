@@ -56,9 +56,9 @@ class ThreadedGpu final : public DeviceMemory {
     queue(name, [event = record(other)] { wait_until(event); });
   }
 
-  std::byte* window(size_t bytes) override {
-    if (bytes > window_.size()) throw std::length_error("the window is too small");
-    return window_.data();
+  std::shared_ptr<std::byte> window(size_t bytes) override {
+    if (bytes > kBytesOfWindow) throw std::length_error("the window is too small");
+    return window_;
   }
   std::shared_ptr<std::byte> allocate(size_t bytes) override { return allocate_pinned(bytes); }
   std::shared_ptr<std::byte> allocate_pinned(size_t bytes) override {
@@ -99,7 +99,8 @@ class ThreadedGpu final : public DeviceMemory {
   }
 
   const std::thread::id owner_ = std::this_thread::get_id();
-  std::vector<std::byte> window_ = std::vector<std::byte>(64 << 10);
+  static constexpr size_t kBytesOfWindow = 64 << 10;
+  const std::shared_ptr<std::byte> window_ = allocate_pinned(kBytesOfWindow);
   std::mutex mutex_;
   std::condition_variable has_task_;
   Stream streams_[2];

@@ -89,6 +89,7 @@ class InProcessTransport final : public Transport {
     if (needs_buffer(header.bytes)) {
       if (!payload.buffer) throw std::logic_error("sent a borrowed span");
       packet.apart = payload.bytes;
+      sent_from.push_back(payload.bytes);
       ends_[peer].held.emplace_back(ends_[peer].sent, payload);
     } else {
       packet.enclosed.assign(payload.bytes.data, payload.bytes.data + header.bytes);
@@ -126,6 +127,9 @@ class InProcessTransport final : public Transport {
     return moved;
   }
 
+  // Of the payloads that are not enclosed.
+  Spans sent_from, received_in;
+
  private:
   struct Arrival {
     Message message;
@@ -140,9 +144,10 @@ class InProcessTransport final : public Transport {
   bool land(Link& link, int peer, ReceiveBuffers& buffers) {
     Packet& packet = link.packets.front();
     std::optional<Piece> room = Piece{{packet.enclosed.data(), packet.enclosed.size()}};
-    if (packet.apart.size) room = buffers.room_for(peer, packet.header);
+    if (packet.apart.size) room = buffers.room_for(peer, packet.header, ends_[peer].arrived.size());
     if (!room) return false;
     if (random_() % 4 == 0) return true;
+    if (packet.apart.size) received_in.push_back(room->bytes);
     std::copy_n(packet.apart.data, packet.apart.size, room->bytes.data);
     ends_[peer].arrived.push_back({{packet.header, *room}, std::move(packet.enclosed)});
     link.packets.pop_front();

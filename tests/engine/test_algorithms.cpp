@@ -38,6 +38,28 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
   }
 }
 
+TEST_CASE("between machines, a device's pieces leave from the window and arrive in it") {
+  for (const Subject& subject : subjects_for(3)) {
+    if (subject.algorithm != algorithms::all_gather_by_ring) continue;
+    for (const int ranks_on_a_machine : {1, 3}) {
+      Job job(3, Path::kNetwork, 1);
+      const Case test = Case{subject, 3, 600, 0}.on(in_blocks(3, ranks_on_a_machine));
+      for (Rank& rank : job.ranks) rank.start(test, kPatience, true);
+      job.take_turns();
+      REQUIRE(job.is_right());
+      const Rank& rank = job.ranks[0];
+      const auto share_in_window = [&](const Spans& spans) {
+        const auto is_inside = [&](Span span) { return span.overlaps(rank.device.latest_window); };
+        return std::count_if(spans.begin(), spans.end(), is_inside) / double(spans.size());
+      };
+      const auto& transport = static_cast<const InProcessTransport&>(*rank.transport);
+      CHECK(share_in_window(transport.sent_from) == (ranks_on_a_machine == 1));
+      // A piece that comes before its slot is free gets a buffer.
+      CHECK((share_in_window(transport.received_in) > 0.9) == (ranks_on_a_machine == 1));
+    }
+  }
+}
+
 TEST_CASE("every algorithm is right on 64 and 256 ranks" * doctest::test_suite("slow")) {
   for (const int size : {64, 256}) {
     Job job(size, Path::kNetwork, size);

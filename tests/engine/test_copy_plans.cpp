@@ -45,7 +45,8 @@ TEST_CASE("an all-reduce of 25 MiB on three ranks copies each byte once each way
   const Call call = call_on_nothing(CallKind::kAllReduce, 3, 25 * kMebibyte);
   for (const Topology& topology : topologies_of(3)) {
     for (int rank = 0; rank < 3; ++rank) {
-      const CopyPlan plan = plan_copies(call, choose(call, rank, topology), rank, kWindowBytes);
+      const CopyPlan plan =
+          plan_copies(call, choose(call, rank, topology), rank, kWindowBytes, rank == 0);
       CHECK(bytes_in(plan.downloads) == call.input.size);
       CHECK(bytes_in(plan.uploads) == call.input.size);
       CHECK(plan.downloads.size() + plan.uploads.size() <= 64);
@@ -60,8 +61,9 @@ TEST_CASE("up to 16 ranks stay within the window, and their copies can run as on
       const Call call = call_on_nothing(kind, size, 288 * kMebibyte);
       for (const Topology& topology : topologies_of(size)) {
         INFO(name_of(kind), " on ", size, " ranks at ", topology.link_rate);
-        const CopyPlan plan = plan_copies(call, choose(call, 1, topology), 1, kWindowBytes);
+        const CopyPlan plan = plan_copies(call, choose(call, 1, topology), 1, kWindowBytes, true);
         CHECK(plan.window_bytes <= kWindowBytes);
+        CHECK((plan.sends_in_place || size > 3));
         const auto is_sooner = [](auto& one, auto& other) { return one.after < other.after; };
         CHECK(std::is_sorted(plan.downloads.begin(), plan.downloads.end(), is_sooner));
         CHECK(std::is_sorted(plan.uploads.begin(), plan.uploads.end(), is_sooner));

@@ -33,7 +33,7 @@ class GpuProgram {
     Call& call = part.call;
     CopyPlan plan =
         plan_copies(call, choose(call, rank_, group_.channels[rank_]->topology), rank_, 2048);
-    std::byte* const window = gpu.window(plan.window_bytes);
+    const auto window = gpu.window(plan.window_bytes);
     const auto copies = std::make_shared<QueuedCopies>(std::move(plan), window, counters_);
     call.device = nullptr;
     call.copies = copies.get();

@@ -62,7 +62,7 @@ class Probe final : private ReceiveBuffers {
   }
 
  private:
-  std::optional<Piece> room_for(int, const Header& header) override {
+  std::optional<Piece> room_for(int, const Header& header, size_t) override {
     return buffers_.take(header.bytes, on_host_);
   }
 

@@ -212,7 +212,7 @@ bool MpiTransport::ask_for_payloads(int peer, ReceiveBuffers& buffers) {
       if (arriving.envelope[kHasMarker] == std::byte{true}) receive({});
       payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
     } else {
-      auto room = buffers.room_for(peer, header);
+      auto room = buffers.room_for(peer, header, index);
       if (!room) break;
       payload = std::move(*room);
       for (const Span part : fragments(header, payload)) receive(part);

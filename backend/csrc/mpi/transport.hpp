@@ -43,8 +43,7 @@ class MpiTransport final : public Transport {
  private:
   static constexpr size_t kLargestEnclosed = 64 << 10;
   static constexpr size_t kFragmentBytes = 60 << 10;
-  // For each peer. They bound the buffers, and the requests that MPI has to test.
-  static constexpr size_t kMessagesOutgoing = 4;
+  // For each peer. With kMessagesOutgoing, it bounds the buffers and the requests that MPI tests.
   static constexpr size_t kPayloadsIncoming = 2;
   static constexpr size_t kLongestEnclosedRun = 384 << 10;
 

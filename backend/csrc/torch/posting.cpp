@@ -135,8 +135,7 @@ bool post_for_stream(Work& work, const CollectiveOptions& options) {
   if (!counters) counters.reset(new Counters{workspace->allocate_pinned(sizeof(Counters::Pinned))});
   const auto device = group.collective_workspaces.open(call.device, false, options.timeout);
   device->queue_behind_caller();
-  keep_memory_for(workspace->main, call.inputs);
-  keep_memory_for(workspace->main, call.outputs);
+  work.stash.emplace(workspace->main, call.inputs, call.outputs);
   work.operands->staging = Staging(device);
 
   // The other ranks have this call, and this one may have half of it.
@@ -145,7 +144,7 @@ bool post_for_stream(Work& work, const CollectiveOptions& options) {
   for (Call part; next_part(work, part);) {
     CopyPlan plan =
         plan_copies(part, choose(part, rank, group.channels->topology), rank, kWindowBytes);
-    std::byte* const window = workspace->window(plan.window_bytes);
+    const std::shared_ptr<std::byte> window = workspace->window(plan.window_bytes);
     const auto copies = std::make_shared<QueuedCopies>(std::move(plan), window, counters);
     part.device = nullptr;
     part.copies = copies.get();

@@ -117,8 +117,9 @@ void Work::on_end(const Request& ended) {
       is_collective() ? group->explain_collective(ended, operands->failure_is_fatal)
                       : Group::explain_transfer(ended);
   // A device's copy cannot be cancelled, so its memory must never become another tensor's.
-  const bool may_be_in_use = ended.was_abandoned() && operands->staging.device();
-  if (may_be_in_use) new auto(std::make_tuple(operands->call, operands->staging));
+  const Device* const device = operands->staging.device().get();
+  if (ended.was_abandoned() && device && !device->is_idle())
+    new auto(std::make_tuple(operands->call, operands->staging));
   operands->staging.leave_device();
   // A collective's callbacks have a hold. Those of a transfer keep this until they have run.
   if (is_collective() || !has_future_) operands->host_driven.release();
@@ -236,6 +237,7 @@ void Work::synchronize() {
     mirror_->is_waited_for = true;
   }
   if (stream_) stream_end().hold_up(current_stream(stream_->device()));
+  if (stash) stash->note_wait();
   // A sparse result is new memory from our stream, which could reuse it while the caller's reads
   // it.
   if (opType_ == c10d::OpType::_ALLREDUCE_SPARSE && !outputs_[0].is_cpu())
@@ -247,8 +249,10 @@ void Work::synchronize() {
 bool Work::isCompleted() {
   if (!is_settled_ && !settle_with_parts()) CallbackScope::catch_up();
   if (!is_settled_ || (mirror_ && !request->test())) return false;
-  return stream_ ? stream_end().is_reached()
-                 : std::all_of(parts.begin(), parts.end(), std::mem_fn(&Work::isCompleted));
+  if (!stream_) return std::all_of(parts.begin(), parts.end(), std::mem_fn(&Work::isCompleted));
+  const bool has_ended = stream_end().is_reached();
+  if (has_ended && stash) stash->release();
+  return has_ended;
 }
 
 int Work::sourceRank() const {

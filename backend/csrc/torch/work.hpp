@@ -6,6 +6,7 @@
 
 #include "torch/compat.hpp"
 #include "torch/devices/snapshot.hpp"
+#include "torch/devices/stash.hpp"
 #include "torch/group.hpp"
 
 namespace pytorch_mpi {
@@ -69,6 +70,7 @@ class Work final : public c10d::Work {
   const std::shared_ptr<Group> group;
   const CallOrder order = take_order();
   std::unique_ptr<Operands> operands;
+  std::optional<Stash> stash;  // Of a collective that a stream waits for.
   std::shared_ptr<Request> request;
   Works parts;  // None of them has parts.
 

@@ -70,11 +70,11 @@ def ddp_with(hook):
     return ddp(getattr(default_hooks, hook))
 
 
-def power_sgd():
+def power_sgd(warm_start=True):
     """A batch's gradient has no higher rank than the batch has rows, so nothing is lost."""
     from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
-    options = {"min_compression_rate": 1, "use_error_feedback": False}
+    options = {"min_compression_rate": 1, "warm_start": warm_start, "use_error_feedback": False}
     hook_state = power.PowerSGDState(None, ROWS, start_powerSGD_iter=2, **options)
     found = ddp(power.powerSGD_hook, hook_state)
     assert hook_state.compression_stats()[0] > 2
@@ -169,6 +169,7 @@ CASES = {
     "fp16_hook": functools.partial(ddp_with, "fp16_compress_hook"),
     "bf16_hook": functools.partial(ddp_with, "bf16_compress_hook"),
     "power_sgd": power_sgd,
+    "power_sgd_without_warm_start": functools.partial(power_sgd, warm_start=False),
     "quantization": quantization,
     "fsdp2": fsdp2,
     "fsdp2_bf16": functools.partial(fsdp2, mixed=True),

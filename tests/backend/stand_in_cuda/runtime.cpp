@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <string_view>
 #include <utility>
 
 #include "gpus.hpp"
@@ -77,7 +78,8 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return answer(version, CUDART_VERSION);
 }
 cudaError_t cudaGetDeviceCount(int* count) {
-  return answer(count, kDevices);
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  return answer(count, visible && std::string_view(visible) == "0" ? 1 : kDevices);
 }
 cudaError_t cudaGetDevice(int* device) {
   return answer(device, Gpus::device);

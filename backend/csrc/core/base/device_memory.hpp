@@ -39,7 +39,7 @@ class DeviceMemory {
   IsDone start_copy(Span to, Span from) { return queue_copy(to, from), record(kMain); }
 
   // Pinned memory that a group's collectives use one after another.
-  virtual std::byte* window(size_t bytes) = 0;
+  virtual std::shared_ptr<std::byte> window(size_t bytes) = 0;
   virtual std::shared_ptr<std::byte> allocate(size_t bytes) = 0;
   virtual std::shared_ptr<std::byte> allocate_pinned(size_t bytes) = 0;
   virtual int index() const = 0;

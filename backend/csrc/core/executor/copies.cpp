@@ -26,8 +26,21 @@ void Copies::step_is_taken() {
   if (std::exchange(is_use_, false)) allow(++uses_);
 }
 
-HostDrivenCopies::HostDrivenCopies(CopyPlan plan, std::byte* window, DeviceMemory& device)
-    : Copies(std::move(plan), window), device_(device) {
+std::optional<Piece> Copies::room_for(int peer, size_t message, size_t bytes) {
+  const auto found = plan_.arrivals.find({peer, message});
+  if (found == plan_.arrivals.end() || found->second.bytes != bytes) return std::nullopt;
+  const CopyPlan::WindowAccess& access = plan_.accesses[found->second.access];
+  if (uses_ < found->second.after || !have_finished(0, access.uploads)) return std::nullopt;
+  return Piece{{window_ + access.offset, bytes}, window_owner_};
+}
+
+std::optional<Piece> Copies::to_send(Span span) const {
+  if (!plan_.sends_in_place || !span.overlaps({window_, plan_.window_bytes})) return std::nullopt;
+  return Piece{span, window_owner_};
+}
+
+HostDrivenCopies::HostDrivenCopies(CopyPlan plan, std::shared_ptr<std::byte> window, DeviceMemory& device)
+    : Copies(std::move(plan), std::move(window)), device_(device) {
   allow(0);
   if (plan_.own_input.size) own_copy_ = device.start_copy(plan_.own_output, plan_.own_input);
 }

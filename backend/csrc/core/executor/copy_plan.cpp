@@ -4,6 +4,8 @@
 #include <queue>
 #include <set>
 
+#include "core/transports/transport.hpp"
+
 namespace pytorch_mpi {
 namespace {
 
@@ -17,12 +19,13 @@ struct Block {
   size_t first_use;
   size_t last_use = 0;
   size_t last_write = 0;
+  size_t sent_after = 0;  // The transport no longer reads it after so many uses.
   size_t copy = 0;  // Its index among the downloads, or among the uploads.
   size_t slot = 0;
   const Block* predecessor = nullptr;  // In that slot.
 
   // A piece stays the executor's current one until the next use replaces it.
-  size_t free_after() const { return last_use + 2; }
+  size_t free_after() const { return std::max(last_use + 2, sent_after); }
 };
 
 // The blocks of one call, in the order of their first uses.
@@ -51,11 +54,29 @@ class Blocks {
     note(grow_or_add(span, false, use), span, use);
   }
 
-  void write(Span span, size_t use) {
+  // Returns whether the call has not written that span before.
+  bool write(Span span, size_t use) {
     Block* const written = holding(span, true);
     Block& block = written ? *written : grow_or_add(span, true, use);
     block.last_write = use;
     note(block, span, use);
+    return !written;
+  }
+
+  // The current piece is sent, which is that of the latest access if it is in the window at all.
+  void send_in_place(int peer, size_t use) {
+    if (accesses.empty()) return;
+    std::queue<size_t>& unsent = unsent_[peer];
+    unsent.push(accesses.back().block);
+    if (unsent.size() <= kMessagesOutgoing) return;
+    all[unsent.front()].sent_after = use + 1;
+    unsent.pop();
+  }
+  // The last messages to each peer are waited for only when the call ends.
+  void hold_the_unsent() {
+    for (auto& [peer, unsent] : unsent_) {
+      for (; !unsent.empty(); unsent.pop()) all[unsent.front()].sent_after = SIZE_MAX;
+    }
   }
 
   std::vector<Block> all;
@@ -95,6 +116,7 @@ class Blocks {
   const size_t recent_uses_;
   std::set<const std::byte*> span_ends_;
   std::map<std::byte*, size_t> by_start_[2];
+  std::map<int, std::queue<size_t>> unsent_;  // Blocks, by peer.
 };
 
 // The blocks that go one way. The two ways share no slot, so neither waits for the other.
@@ -134,13 +156,24 @@ struct Direction {
   size_t slots = 0;
 };
 
+// Counts the messages that a step takes from each peer.
+void count_messages(const algorithms::Step& step, std::vector<size_t>& counts) {
+  using Step = algorithms::Step;
+  for (const Step::Kind kind : {Step::kReceive, Step::kFold, Step::kTrade, Step::kAppend})
+    counts[step.peer] += step.kind == kind;
+  if (step.kind != Step::kReduce && step.kind != Step::kAgree) return;
+  for (size_t& count : counts) ++count;
+}
+
 void follow_steps(const Call& call, const Schedule& schedule, int rank, Blocks& blocks,
                   CopyPlan& plan) {
+  using Step = algorithms::Step;
   algorithms::Steps steps;
+  std::vector<size_t> taken(schedule.machine_map->size());
   for (size_t round = 0, has_more = true; has_more; ++round, steps.clear()) {
     has_more = schedule.describe(call, rank, round, steps);
-    for (algorithms::Step& step : steps) {
-      if (step.kind == algorithms::Step::kCopy) {
+    for (Step& step : steps) {
+      if (step.kind == Step::kCopy) {
         if (step.input == step.output) continue;
         if (!plan.own_input.size) {
           plan.own_input.data = step.input.data;
@@ -152,11 +185,19 @@ void follow_steps(const Call& call, const Schedule& schedule, int rank, Blocks& 
       const size_t earlier = blocks.accesses.size();
       for (const Span* span : spans_of(step)) {
         if (!span->size) continue;
-        span == &step.output ? blocks.write(*span, plan.uses) : blocks.read(*span, plan.uses);
+        if (span != &step.output) {
+          blocks.read(*span, plan.uses);
+        } else if (blocks.write(*span, plan.uses) && step.kind == Step::kReceive) {
+          plan.arrivals[{step.peer, taken[step.peer]}] = {earlier, span->size, 0};
+        }
       }
+      if (plan.sends_in_place && (step.kind == Step::kSend || step.kind == Step::kLend))
+        blocks.send_in_place(step.peer, plan.uses);
+      count_messages(step, taken);
       plan.uses += blocks.accesses.size() > earlier;
     }
   }
+  blocks.hold_the_unsent();
 }
 
 void list_copies(const Blocks& blocks, Direction& down, Direction& up, CopyPlan& plan) {
@@ -175,6 +216,10 @@ void list_copies(const Blocks& blocks, Direction& down, Direction& up, CopyPlan&
     block->copy = plan.uploads.size();
     plan.uploads.push_back({block->bytes, block->slot * up.slot_bytes, block->last_write + 1});
   }
+  for (auto& [message, arrival] : plan.arrivals) {
+    const Block* before = blocks.all[blocks.accesses[arrival.access].block].predecessor;
+    arrival.after = before ? before->free_after() : 0;
+  }
   for (const auto [index, offset] : blocks.accesses) {
     const Block& block = blocks.all[index];
     if (block.is_written) {
@@ -188,16 +233,18 @@ void list_copies(const Blocks& blocks, Direction& down, Direction& up, CopyPlan&
 
 }  // namespace
 
-CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes) {
+CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes, bool sends_in_place) {
   // The more peers there are, the more blocks are in use at once, and the shorter they must be.
   for (size_t least_bytes = window_bytes / kBlocksInWindow;; least_bytes /= 2) {
     CopyPlan plan;
+    plan.sends_in_place = sends_in_place;
     Blocks blocks(call, schedule.machine_map->size(), least_bytes);
     follow_steps(call, schedule, rank, blocks, plan);
     Direction down(blocks.all, false), up(blocks.all, true);
     const size_t needed = down.bytes() + up.bytes();
     // A quarter of the window is for the copies that are under way.
     if (needed > window_bytes / 4 * 3 && least_bytes > schedule.piece_bytes) continue;
+    if (needed > window_bytes && sends_in_place) return plan_copies(call, schedule, rank, window_bytes);
 
     const size_t spare = window_bytes - std::min(needed, window_bytes);
     const size_t more = spare / std::max<size_t>(1, down.slot_bytes + up.slot_bytes);

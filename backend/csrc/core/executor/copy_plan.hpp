@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 
 #include "core/schedules/schedule.hpp"
 
@@ -26,11 +27,21 @@ struct CopyPlan {
     size_t downloads;
     size_t uploads;
   };
+  // A message that is copied as it is, and so may be received straight into the window.
+  struct Arrival {
+    size_t access;
+    size_t bytes;
+    size_t after;  // The host has left its slot once it has made so many uses.
+  };
 
   // Each in the order in which they run, and in which `after` never falls.
   std::vector<Copy> downloads;
   std::vector<Copy> uploads;
   std::vector<WindowAccess> accesses;
+  // By peer, and by the message's number among that peer's.
+  std::map<std::pair<int, size_t>, Arrival> arrivals;
+  // Whether each block keeps its slot until the transport has sent its pieces from there.
+  bool sends_in_place = false;
   // This rank's own part stays on the device.
   Span own_input;
   Span own_output;
@@ -44,6 +55,8 @@ inline std::array<Span*, 3> spans_of(algorithms::Step& step) {
   return {&step.input, &step.refill, &step.output};
 }
 
-CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes);
+// Sending in place needs more slots, and is given up if the window has too few.
+CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes,
+                     bool sends_in_place = false);
 
 }  // namespace pytorch_mpi

@@ -32,10 +32,12 @@ void Executor::start(const Call& call, Schedule schedule, Clock::duration timeou
   location_ = {is_direct ? call.device : nullptr, is_direct, timeout};
   copies_ = call.copies;
   if (call.device && !is_direct) {
-    CopyPlan plan = plan_copies(call, schedule, members_.rank(), window_bytes_);
-    std::byte* window = call.device->window(plan.window_bytes);
+    const bool saves_a_copy = transport_.needs_buffer(schedule.piece_bytes);
+    CopyPlan plan = plan_copies(call, schedule, members_.rank(), window_bytes_, saves_a_copy);
+    const std::shared_ptr<std::byte> window = call.device->window(plan.window_bytes);
     copies_ = &host_driven_copies_.emplace(std::move(plan), window, *call.device);
   }
+  if (copies_) released_.assign(members_.size(), 0);
   round_ = 0;
   largest_ = 0;
   has_more_rounds_ = true;
@@ -105,8 +107,12 @@ bool Executor::is_finished() const {
   return !copies_ || copies_->are_idle();
 }
 
-std::optional<Piece> Executor::room_for(int, const Header& header) {
+std::optional<Piece> Executor::room_for(int peer, const Header& header, size_t earlier) {
   if (check_.is_for_a_later_call(header)) return std::nullopt;
+  // Within a machine, MPI has the kernel map the other's pages, which pinned ones may not allow.
+  if (copies_ && !header.is_frame && is_apart(peer)) {
+    if (auto room = copies_->room_for(peer, released_[peer] + earlier, header.bytes)) return room;
+  }
   return buffers_.take(header.bytes, header.is_frame ? MemoryLocation{} : location_);
 }
 
@@ -167,7 +173,7 @@ bool Executor::send(int peer, Step::Kind kind) {
     if (bytes && !current_.buffer) current_ = buffers_.copy_out(current_.bytes, location_);
   };
   if (location_.device) copy_out();
-  if (codec_ != Codec::kNone && bytes && schedule_.machine_map->are_apart(members_.rank(), peer)) {
+  if (codec_ != Codec::kNone && bytes && is_apart(peer)) {
     if (!frame_) frame_ = framing_.encode(current_, coding(), is_rounded_);
     if (frame_->buffer) {
       sent.add(bytes, frame_->bytes.size);
@@ -176,8 +182,13 @@ bool Executor::send(int peer, Step::Kind kind) {
     }
   }
   sent.add(bytes, bytes);
-  if (transport_.needs_buffer(bytes)) copy_out();
   const Header header = check_.header_for(peer, bytes);
+  if (transport_.needs_buffer(bytes) && !current_.buffer) {
+    const bool may_stay = copies_ && kind != Step::kOffer && is_apart(peer);
+    if (const auto in_window = may_stay ? copies_->to_send(current_.bytes) : std::nullopt)
+      return transport_.send(peer, header, *in_window), true;
+    copy_out();
+  }
   const bool may_lend = kind == Step::kLend && !location_.device && !copies_;
   if (may_lend && transport_.lend(peer, header, current_.bytes)) return true;
   kind == Step::kOffer ? transport_.offer(peer, header, current_)
@@ -190,6 +201,11 @@ const Message* Executor::next_message(int peer, size_t bytes) {
   if (message)
     check_.check(peer, message->header, framing_.piece_bytes_in(peer, *message) == bytes);
   return message;
+}
+
+void Executor::release(int peer) {
+  transport_.release(peer);
+  if (copies_) ++released_[peer];
 }
 
 // The header is checked at once, since a peer in another call might never let the rest come.
@@ -205,10 +221,11 @@ bool Executor::receive(const Step& step) {
   if (message->is_lent) return !message->was_taken_back && fetch(step);
   Arriving copy = framing_.unpack(step.peer, *message, coding(), step.output, location_);
   buffers_.await(copy.is_done, location_.timeout);
-  hold(std::move(copy.piece), step.output);
+  // What has landed in the window is not a buffer that may be passed on as it is.
+  hold(copy.piece.bytes == step.output ? Piece{step.output} : std::move(copy.piece), step.output);
   if (const Piece& payload = message->payload; message->header.is_frame)
     frame_ = payload.buffer ? payload : buffers_.copy_out(payload.bytes, {});
-  transport_.release(step.peer);
+  release(step.peer);
   return true;
 }
 
@@ -221,7 +238,7 @@ bool Executor::fetch(const Step& step) {
                              " can no longer be read (" + error.what() +
                              "). If that rank is still running, set PYTORCH_MPI_SHARED_MEMORY=0.");
   }
-  transport_.release(step.peer);
+  release(step.peer);
   return true;
 }
 
@@ -247,7 +264,7 @@ bool Executor::reduce(const Step& step, int first, int end) {
   }
   held_sources_.clear();
   for (int peer = first; peer < end; ++peer) {
-    if (peer != rank) transport_.release(peer);
+    if (peer != rank) release(peer);
   }
   return true;
 }
@@ -259,7 +276,7 @@ bool Executor::trade(const Step& step) {
   if (message->is_traded) {
     std::byte* buffer = message->payload.bytes.data;
     consume_and_refill(call_->kernel, members_.rank(), step, buffer);
-    transport_.release(step.peer);
+    release(step.peer);
     hold({{buffer, step.refill.size}}, step.refill);
   } else {
     call_->kernel.reduce ? reduce(step, 0, 2) : receive(step);
@@ -278,7 +295,7 @@ bool Executor::append(int peer) {
     framing_.unpack(peer, *message, coding(), both.bytes.piece(1, bytes), {});
     hold(both, {});
   }
-  transport_.release(peer);
+  release(peer);
   return true;
 }
 
@@ -303,7 +320,7 @@ bool Executor::agree() {
     float largest = largest_;
     if (peer != rank) {
       std::memcpy(&largest, transport_.peek(peer)->payload.bytes.data, sizeof largest);
-      transport_.release(peer);
+      release(peer);
     }
     bound += largest;
   }

@@ -41,7 +41,7 @@ class Executor final : private ReceiveBuffers {
  private:
   using Step = algorithms::Step;
 
-  std::optional<Piece> room_for(int peer, const Header& header) override;
+  std::optional<Piece> room_for(int peer, const Header& header, size_t earlier) override;
   bool take(const Step& step);
   void hold(Piece piece, Span source);
   bool send(int peer, Step::Kind kind);
@@ -54,7 +54,9 @@ class Executor final : private ReceiveBuffers {
   void combine(Span output);
   bool agree();
   Coding coding() const { return {codec_, call_->word_bytes, call_->kernel.floats}; }
+  bool is_apart(int peer) const { return schedule_.machine_map->are_apart(members_.rank(), peer); }
   const Message* next_message(int peer, size_t bytes);
+  void release(int peer);
   std::vector<int> late_peers(bool has_timed_out);
 
   Members& members_;
@@ -72,6 +74,7 @@ class Executor final : private ReceiveBuffers {
   // Any other device's spans are staged by these.
   Copies* copies_ = nullptr;
   std::optional<HostDrivenCopies> host_driven_copies_;
+  std::vector<size_t> released_;  // Of each peer's messages, in a call that has copies.
   bool is_step_brought_ = false;
   bool has_device_timed_out_ = false;
   size_t round_ = 0;

@@ -88,7 +88,7 @@ MemoryLocation Mailbox::location_of(Transfer& transfer) const {
   return {device, device && device->is_direct(), transfer.timeout};
 }
 
-std::optional<Piece> Mailbox::room_for(int peer, const Header& header) {
+std::optional<Piece> Mailbox::room_for(int peer, const Header& header, size_t) {
   const bool is_piece = header.label_as<Label>().kind != Kind::kWhole && !header.is_frame;
   const Pointer receive = is_piece ? find(links_[peer].receiving, header.call) : nullptr;
   return buffers_.take(header.bytes, receive ? location_of(*receive) : MemoryLocation{});

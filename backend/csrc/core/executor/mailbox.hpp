@@ -137,7 +137,7 @@ class Mailbox final : private ReceiveBuffers {
     bool is_asked_for_credit = false;
   };
 
-  std::optional<Piece> room_for(int peer, const Header& header) override;
+  std::optional<Piece> room_for(int peer, const Header& header, size_t earlier) override;
   MemoryLocation location_of(Transfer& transfer) const;
   Span piece_of(Transfer& transfer, size_t offset);
   bool read_messages();

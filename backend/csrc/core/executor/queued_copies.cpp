@@ -2,8 +2,8 @@
 
 namespace pytorch_mpi {
 
-QueuedCopies::QueuedCopies(CopyPlan plan, std::byte* window, std::shared_ptr<Counters> counters)
-    : Copies(std::move(plan), window),
+QueuedCopies::QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window, std::shared_ptr<Counters> counters)
+    : Copies(std::move(plan), std::move(window)),
       counters_(std::move(counters)),
       start_(counters_->when_all_is_done) {
   Counters::Values& end = counters_->when_all_is_done;

@@ -35,9 +35,11 @@ struct Counters {
   Values when_all_is_done{};  // Belongs to the thread that queues.
 };
 
+// Its plan must not send in place. After a failure the streams go on filling the window, and a peer
+// would take those bytes for the message.
 class QueuedCopies final : public Copies {
  public:
-  QueuedCopies(CopyPlan plan, std::byte* window, std::shared_ptr<Counters> counters);
+  QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window, std::shared_ptr<Counters> counters);
 
   // Call once another thread has the steps: CUDA may make this wait until they are taken.
   // Afterwards the main stream is behind all the copies.

@@ -44,6 +44,9 @@ constexpr size_t backlog_of(size_t payload_bytes) {
   return payload_bytes + 512;
 }
 
+// has_room() is true only once the buffer of the message so many before is no longer read.
+constexpr size_t kMessagesOutgoing = 4;
+
 struct Message {
   Header header;
   Piece payload;
@@ -57,8 +60,9 @@ struct Message {
 // Supplies the memory for payloads, once their headers have said how long they are.
 class ReceiveBuffers {
  public:
-  // Empty for "not yet". The transport asks again, and that peer's later payloads wait.
-  virtual std::optional<Piece> room_for(int peer, const Header& header) = 0;
+  // Empty for "not yet". The transport asks again, and that peer's later payloads wait. So many of
+  // its `earlier` messages have yet to be released.
+  virtual std::optional<Piece> room_for(int peer, const Header& header, size_t earlier) = 0;
 
  protected:
   ~ReceiveBuffers() = default;

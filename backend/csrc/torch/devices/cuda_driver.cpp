@@ -10,6 +10,7 @@ namespace {
 using RawStream = void*;
 using DeviceAddress = unsigned long long;
 using CounterOperation = int (*)(RawStream, DeviceAddress, uint32_t value, unsigned flags);
+constexpr int kRelaxedCaptureMode = 2;
 
 struct Functions {
   Functions() {
@@ -23,6 +24,7 @@ struct Functions {
     find(get_context, driver, "cuCtxGetCurrent");
     find(set_context, driver, "cuCtxSetCurrent");
     find(capture_status, driver, "cuStreamIsCapturing");
+    find(exchange_capture_mode, driver, "cuThreadExchangeStreamCaptureMode");
     find(device_address, driver, "cuMemHostGetDevicePointer_v2");
     find(wait, driver, "cuStreamWaitValue32_v2");
     find(write, driver, "cuStreamWriteValue32_v2");
@@ -38,6 +40,7 @@ struct Functions {
   int (*get_context)(void**) = nullptr;
   int (*set_context)(void*) = nullptr;
   int (*capture_status)(RawStream, int*) = nullptr;
+  int (*exchange_capture_mode)(int*) = nullptr;
   int (*device_address)(DeviceAddress*, void* host, unsigned flags) = nullptr;
   CounterOperation wait = nullptr;
   CounterOperation write = nullptr;
@@ -64,6 +67,7 @@ RawStream current_raw_stream(c10::Device device) {
 
 void queue(CounterOperation operation, c10::Stream stream, Counter& counter, uint32_t value) {
   const c10::StreamGuard on_stream(stream);
+  const IgnoringCaptures ignoring_captures;
   if (!current_context()) stream.query();  // Only the runtime gives a new thread its context.
   DeviceAddress address = 0;
   int error = functions().device_address(&address, &counter, 0);
@@ -85,13 +89,25 @@ void share_context() {
 }
 
 void adopt_context() {
-  if (shared_context && !current_context()) functions().set_context(shared_context);
+  if (!shared_context || current_context()) return;
+  functions().set_context(shared_context);
+  thread_local const IgnoringCaptures for_good;
 }
 
 bool is_capturing(c10::Device device) {
   if (!device.is_cuda() || !functions().capture_status) return false;
   int status = 0;
   return functions().capture_status(current_raw_stream(device), &status) == 0 && status != 0;
+}
+
+IgnoringCaptures::IgnoringCaptures() {
+  int mode = kRelaxedCaptureMode;
+  const auto exchange = functions().exchange_capture_mode;
+  if (exchange && exchange(&mode) == 0) mode_before_ = mode;
+}
+
+IgnoringCaptures::~IgnoringCaptures() {
+  if (mode_before_) functions().exchange_capture_mode(&*mode_before_);
 }
 
 bool has_counters() {

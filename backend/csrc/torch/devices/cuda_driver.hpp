@@ -19,6 +19,18 @@ void adopt_context();
 // Whether the current stream of this device is being captured into a graph.
 bool is_capturing(c10::Device device);
 
+// While one thread captures a graph, CUDA by default refuses every thread's queries and
+// allocations, and each refusal ruins the graph. Ours have nothing to do with it.
+class IgnoringCaptures {
+ public:
+  IgnoringCaptures();
+  IgnoringCaptures(const IgnoringCaptures&) = delete;
+  ~IgnoringCaptures();
+
+ private:
+  std::optional<int> mode_before_;
+};
+
 // The next two need a driver for CUDA 11.7 or later.
 bool has_counters();
 void queue_wait(c10::Stream stream, Counter& counter, uint32_t value);

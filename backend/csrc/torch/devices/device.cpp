@@ -24,6 +24,7 @@ at::Tensor host_view(const std::byte* data, size_t bytes) {
 }
 
 std::shared_ptr<std::byte> allocate_bytes(size_t bytes, const at::TensorOptions& options) {
+  const cuda_driver::IgnoringCaptures ignoring_captures;
   const auto block = std::make_shared<at::Tensor>(
       at::empty({static_cast<int64_t>(bytes)}, options.dtype(at::kByte)));
   return {block, static_cast<std::byte*>(block->data_ptr())};
@@ -44,11 +45,14 @@ void copy_on(c10::Stream stream, const at::Tensor& to, const at::Tensor& from) {
 }
 
 void keep_memory_for(c10::Stream stream, at::TensorList tensors) {
-  const c10::DeviceGuard on_device(stream.device());
-  const c10::impl::VirtualGuardImpl api(stream.device_type());
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.has_storage()) api.recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+    if (tensor.has_storage()) keep_memory_for(stream, tensor.storage());
   }
+}
+
+void keep_memory_for(c10::Stream stream, const c10::Storage& storage) {
+  const c10::DeviceGuard on_device(stream.device());
+  c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(storage.data_ptr(), stream);
 }
 
 Workspace::Workspace(c10::Device device) : main(new_stream(device)), uploads(new_stream(device)) {}
@@ -59,7 +63,7 @@ std::shared_ptr<std::byte> Workspace::allocate_pinned(size_t bytes) const {
 }
 
 // In few steps, since pinning memory can make the host wait for the whole device.
-std::byte* Workspace::window(size_t bytes) {
+std::shared_ptr<std::byte> Workspace::window(size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (bytes > window_bytes_) {
     size_t size = bytes <= kSmallWindowBytes ? kSmallWindowBytes : kWindowBytes;
@@ -67,7 +71,7 @@ std::byte* Workspace::window(size_t bytes) {
     windows_.push_back(allocate_pinned(size));
     window_bytes_ = size;
   }
-  return windows_.empty() ? nullptr : windows_.back().get();
+  return windows_.empty() ? nullptr : windows_.back();
 }
 
 std::shared_ptr<Workspace> Workspaces::on(c10::Device device) {
@@ -86,6 +90,15 @@ Device::Device(std::shared_ptr<Workspace> workspace, bool direct, Clock::duratio
 void Device::queue_behind_caller() {
   caller_position_.hold_up(workspace_->main);
   only_queues_ = true;
+}
+
+// After an error of the device, nobody can tell.
+bool Device::is_idle() const try {
+  const c10::DeviceGuard on_device(workspace_->main.device());
+  const cuda_driver::IgnoringCaptures ignoring_captures;
+  return workspace_->main.query() && workspace_->uploads.query();
+} catch (const c10::Error&) {
+  return false;
 }
 
 at::Tensor Device::view(Span span) const {
@@ -122,6 +135,7 @@ std::shared_ptr<std::byte> Device::allocate(size_t bytes) {
 void Device::with_device(const std::function<void()>& action) {
   const c10::Stream stream = workspace_->main;
   const c10::StreamGuard on_our_stream(stream);
+  const cuda_driver::IgnoringCaptures ignoring_captures;
   // CUDA gives a new thread its context at the first real call, and MPI needs that context.
   if (direct_) stream.query();
   action();

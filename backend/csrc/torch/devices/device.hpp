@@ -18,6 +18,7 @@ c10::Stream idle_stream(c10::Device device);
 void copy_on(c10::Stream stream, const at::Tensor& to, const at::Tensor& from);
 // Once the tensors are freed, their memory is not reused until `stream` has caught up.
 void keep_memory_for(c10::Stream stream, at::TensorList tensors);
+void keep_memory_for(c10::Stream stream, const c10::Storage& storage);
 
 // What a group's collectives, or its transfers, keep on one device. With streams of their own,
 // copies neither wait for nor delay the caller's later kernels, or those of other groups. PyTorch's
@@ -28,7 +29,7 @@ class Workspace {
 
   std::shared_ptr<std::byte> allocate_pinned(size_t bytes) const;
   // It lasts as long as this does, even once a later call has needed a larger one.
-  std::byte* window(size_t bytes);
+  std::shared_ptr<std::byte> window(size_t bytes);
 
   const c10::Stream main;  // For all but uploads.
   const c10::Stream uploads;
@@ -48,6 +49,8 @@ class Device final : public DeviceMemory {
   bool caller_has_caught_up() const { return caller_position_.is_reached(); }
   // The other way to wait for the caller. From then on, with_device() only queues its work.
   void queue_behind_caller();
+  // Whether its streams have done all that they were given.
+  bool is_idle() const;
   // Bytes at an address on this device, as a tensor that does not own them.
   at::Tensor view(Span span) const;
 
@@ -63,7 +66,7 @@ class Device final : public DeviceMemory {
   void put_behind(Name name, Name other) override { Event(stream(other)).hold_up(stream(name)); }
 
   IsDone record(Name name) override;
-  std::byte* window(size_t bytes) override { return workspace_->window(bytes); }
+  std::shared_ptr<std::byte> window(size_t bytes) override { return workspace_->window(bytes); }
   std::shared_ptr<std::byte> allocate(size_t bytes) override;
   std::shared_ptr<std::byte> allocate_pinned(size_t bytes) override {
     return workspace_->allocate_pinned(bytes);

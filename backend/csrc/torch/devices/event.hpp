@@ -8,6 +8,8 @@
 
 #include <optional>
 
+#include "torch/devices/cuda_driver.hpp"
+
 namespace pytorch_mpi {
 
 inline c10::Stream current_stream(c10::Device device) {
@@ -37,6 +39,7 @@ class Event {
 
   bool is_reached() const {
     const c10::DeviceGuard on_device(device_);
+    const cuda_driver::IgnoringCaptures ignoring_captures;
     return event_->query();
   }
   // What `stream` is given from now on runs after this point.

@@ -8,7 +8,7 @@ void Mirror::queue_download(const at::Tensor& tensor, bool is_receive) {
   flags.awaits_upload = is_receive;
   Event(current_stream(tensor.device())).hold_up(workspace->main);
   copy_on(workspace->main, on_host, tensor);
-  keep_memory_for(workspace->main, {tensor});
+  keep_memory_for(workspace->main, tensor.storage());
   cuda_driver::queue_write(workspace->main, flags.is_downloaded, 1);
 }
 
@@ -17,7 +17,7 @@ void Mirror::queue_upload(const at::Tensor& tensor) {
   cuda_driver::queue_wait(workspace->uploads, flags.has_ended, 1);
   copy_on(workspace->uploads, tensor, on_host);
   cuda_driver::queue_write(workspace->uploads, flags.awaits_upload, 0);
-  keep_memory_for(workspace->uploads, {tensor});
+  keep_memory_for(workspace->uploads, tensor.storage());
 }
 
 // A stream may yet come to a mirror, and nobody would know when it has.
