@@ -25,7 +25,7 @@ from pytorch_mpi.jobs import preparation, program, report, restarts, signals, su
 from pytorch_mpi.jobs.preparation import Job
 from pytorch_mpi.planning import placement
 from pytorch_mpi.planning.layout import NetworkOptions
-from pytorch_mpi.sync.copying import HostResult, copy
+from pytorch_mpi.sync.copying import Visit, copy
 
 
 def run(options: Namespace) -> int:
@@ -149,7 +149,7 @@ def _print_command(job: Job) -> int:
         return 0
 
 
-def _copy(found: Sequence[Host], **options: bool) -> list[HostResult]:
+def _copy(found: Sequence[Host], **options: bool) -> list[Visit]:
     # By an exception, so that what has been started is ended.
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     exiting = signals.handling(numbers, lambda received, _: sys.exit(128 + received))

@@ -1,12 +1,11 @@
 """Says what a sync did on a host, and what it left as it was."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterator
 
 from pytorch_mpi.errors import excerpt
 from pytorch_mpi.findings import Finding, sanitize, some
 from pytorch_mpi.sync.files import Tree
-from pytorch_mpi.sync.originals import Original
+from pytorch_mpi.sync.originals import Originals
 from pytorch_mpi.sync.updating import Outcome
 
 _CODE = (".py", ".pyc", ".so")
@@ -30,29 +29,25 @@ def summaries(tree: Tree, outcome: Outcome) -> Iterator[str]:
 
 
 def findings(
-    host: str, tree: Tree, wanted: Mapping[str, Original], outcome: Outcome, *, for_job: bool
+    host: str, originals: Originals, outcome: Outcome, *, for_job: bool
 ) -> Iterator[Finding]:
-    plan = outcome.plan
+    tree, wanted, plan = originals.tree, originals.wanted, outcome.plan
     again = f"`pytorch-mpi sync{' --environment' * tree.is_environment}"
 
-    def say(
-        paths: Sequence[str], cause: str, remedy: str, severity: Literal["fault", "warning"]
-    ) -> Iterator[Finding]:
-        if paths:
-            yield Finding(host, "files", cause.format(_some(tree, paths)), remedy, severity)
+    def fault(paths: Collection[str], cause: str, remedy: str) -> list[Finding]:
+        return [Finding(host, "files", cause.format(_some(tree, paths)), remedy)] if paths else []
 
-    yield from say(
-        [*plan.send, *plan.take_away],
-        "{} changed there during the sync",
-        f"Run {again}` again.",
-        "fault",
+    def warning(paths: Collection[str], cause: str, remedy: str) -> Iterator[Finding]:
+        return map(Finding.as_warning, fault(paths, cause, remedy))
+
+    yield from fault(
+        [*plan.send, *plan.take_away], "{} changed there during the sync", f"Run {again}` again."
     )
-    yield from say(
+    yield from warning(
         plan.kept,
         "it keeps its own {}, which sync did not put there",
         f"To set its own aside and send this machine's, use {again} --overwrite`. If each host "
         "is to have its own, have git ignore them.",
-        "warning",
     )
     # A module is imported if it is there, and a file that was moved here would be read twice.
     moved = {(_name(path), wanted[path].digest) for path in wanted} if plan.left_over else set()
@@ -65,25 +60,22 @@ def findings(
     remedy = (
         f"To set them aside, use {again} --overwrite`. If they belong there, have git ignore them."
     )
-    yield from say(list(misleading), cause, remedy, "fault")
-    yield from say([p for p in plan.left_over if p not in misleading], cause, remedy, "warning")
-    yield from say(
+    yield from fault(misleading, cause, remedy)
+    yield from warning([p for p in plan.left_over if p not in misleading], cause, remedy)
+    yield from warning(
         plan.not_emptied,
         "it keeps the folder {}, which is gone here, since it holds files that sync did not send",
         "Move or remove them there.",
-        "warning",
     )
-    yield from say(
+    yield from warning(
         outcome.outdated,
         "it has an old copy of {}, which git now ignores, so that it is no longer sent",
         "Remove it there, or stop ignoring it.",
-        "warning",
     )
-    yield from say(
+    yield from warning(
         outcome.unsteady,
         "{} changed on this machine during the sync",
         f"Run {again}` again, or have git ignore what is still being written.",
-        "warning",
     )
 
 
@@ -91,5 +83,5 @@ def _name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _some(tree: Tree, paths: Sequence[str]) -> str:
+def _some(tree: Tree, paths: Collection[str]) -> str:
     return some([excerpt(path.removeprefix(f"{tree.root}/")) for path in sorted(paths)], 3)

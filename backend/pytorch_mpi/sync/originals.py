@@ -63,9 +63,7 @@ class Originals:
                         target = os.readlink(path)  # noqa: PTH115
                         found[path] = _original(manifest.digest_link(target), status)
                     elif (cached := self._cache.get(path)) and cached[0] == _stamp(status):
-                        found[path] = Original(
-                            cached[1], stat.S_IMODE(status.st_mode), status.st_size, cached[0]
-                        )
+                        found[path] = _original(cached[1], status)
                     elif stat.S_ISREG(status.st_mode):
                         unread[path] = status
                 except (FileNotFoundError, NotADirectoryError):

@@ -78,12 +78,6 @@ def each(texts: Iterable[str], command: str) -> str:
     return f"printf '%s\\0' {arguments} | xargs -0 {command}" if arguments else ":"
 
 
-class Unreachable(CommandError):
-    def __init__(self, host: Host, status: int | None, output: list[str], logged_in: bool) -> None:
-        self.finding = connection_errors.explain(host, status, output, logged_in)
-        super().__init__(self.finding.cause, self.finding.remedy)
-
-
 class Shell:
     def __init__(self, host: Host | None, processes: Processes) -> None:
         """None stands for this machine."""
@@ -158,7 +152,7 @@ class Shell:
                     deadline = connection.extend_login(self.host, first + _SLOW_LOGIN_SECONDS)
                     continue
                 terminate(self._process)
-                raise Unreachable(self.host, None, [], self._has_logged_in)
+                raise self._unreachable(None, [])
             if not (more := os.read(self._process.stdout.fileno(), 1 << 20)):
                 raise self._lost()
             answer += more
@@ -174,11 +168,15 @@ class Shell:
         self._errors.seek(0)
         said = os.fsdecode(self._errors.read()).splitlines()
         if status == connection.SSH_FAILED or not self._has_logged_in:
-            return Unreachable(self.host, status, said, self._has_logged_in)
+            return self._unreachable(status, said)
         return CommandError(
             f"its shell ended during the sync ({sanitize(' '.join(said[-2:])) or 'no message'})",
             "Sync again. If it ends again, check that `sh` and GNU's coreutils work there.",
         )
+
+    def _unreachable(self, status: int | None, said: list[str]) -> CommandError:
+        finding = connection_errors.explain(self.host, status, said, self._has_logged_in)
+        return CommandError(finding.cause, finding.remedy)
 
 
 def cannot_write(said: str) -> CommandError:

@@ -166,9 +166,7 @@ def of_unknown_origin(
     folders = [path for path, there in others.items() if there.digest == FOLDER_DIGEST]
     deeper = scan(shell, folders, "-name .git -prune -o")
     others |= not_ignored({path: there for path, there in deeper.items() if is_new(path)})
-    others |= read(
-        shell, {path: there for path, there in others.items() if there.digest == _UNREAD}
-    )
+    others = read(shell, others)
     files = {p: s for p, s in found.items() if p in sent} | others
     files = {path: there for path, there in files.items() if there.digest != FOLDER_DIGEST}
     leading = {folder for path in files for folder in parents_within(path, str(tree.root))}
