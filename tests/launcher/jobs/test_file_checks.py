@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytorch_mpi.agent import calls, packages
-from pytorch_mpi.agent.files import digests, inventory, manifest, own_files, references
+from pytorch_mpi.agent.files import inventory, manifest, own_files, references
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.jobs import consistency, file_checks, outputs
 from pytorch_mpi.jobs.program import Program
@@ -298,7 +298,7 @@ def test_a_large_library_is_read_once_and_to_its_end_with_progress(hosts, monkey
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: counts.update([name]) or real(*a, **k))
 
-    for module, name in (digests, "read"), (os, "scandir"), (os, "stat"), (ast, "parse"):
+    for module, name in (own_files, "read"), (os, "scandir"), (os, "stat"), (ast, "parse"):
         count(module, name)
     monkeypatch.setattr(inventory, "_PROGRESS_SECONDS", 0)
     assert findings(desk, board, say=said.append) == outdated("lib/m2099.py")

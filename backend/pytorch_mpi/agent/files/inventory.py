@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytorch_mpi.agent.calls import remote, tell
-from pytorch_mpi.agent.files import digests, manifest, own_files
+from pytorch_mpi.agent.files import manifest, own_files
 from pytorch_mpi.cluster.records import Event, OwnFile
 
 _PROGRESS_SECONDS = 1
@@ -27,7 +27,7 @@ def find_files(
 @remote
 def digest(names: list[str]) -> dict[str, str | None]:
     on_read = _telling_progress()
-    return {name: digests.of(Path(name), on_read) for name in names}
+    return {name: own_files.digest_of(Path(name), on_read) for name in names}
 
 
 @remote

@@ -11,7 +11,7 @@ replaced, so that either is recognised after a crash.
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -88,12 +88,13 @@ def format_record(path: str, entry: Entry) -> str:
     return f"{entry.stamp} {entry.digest}{versions}\t{path}"
 
 
-def digest_file(path: str) -> str:
+def digest_file(path: str | Path, on_read: Callable[[], None] = lambda: None) -> str:
     """The same as `b2sum` gives, which every host has."""
     digest = hashlib.blake2b(digest_size=DIGEST_BYTES)
     with Path(path).open("rb", buffering=0) as file:
         while block := file.read(1 << 20):
             digest.update(block)
+            on_read()
     return digest.hexdigest()
 
 
@@ -101,7 +102,7 @@ def digest_link(target: str) -> str:
     return f"link-{digest_text(target)}"
 
 
-def digest_text(text: str) -> str:
+def digest_text(text: str | bytes) -> str:
     return hashlib.blake2b(os.fsencode(text), digest_size=DIGEST_BYTES).hexdigest()
 
 

@@ -5,6 +5,7 @@ Every host searches its own disk, so a module that only one of them has is found
 
 import functools
 import importlib.machinery
+import io
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from pytorch_mpi import interpreter
-from pytorch_mpi.agent.files import digests, references
+from pytorch_mpi.agent.files import manifest, references
 from pytorch_mpi.cluster.records import OwnFile
 
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
@@ -54,6 +55,20 @@ def find(
     return search.finish()
 
 
+def digest_of(file: Path, on_read: Callable[[], None]) -> str | None:
+    """Return None if there is no such file, or if it cannot be read."""
+    with suppress(OSError):
+        return manifest.digest_file(file, on_read) if file.is_file() else None
+    return None
+
+
+def read(file: Path) -> tuple[str, str]:
+    """Return its digest and its text."""
+    data = file.read_bytes()
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+    return manifest.digest_text(data), text
+
+
 class _Search:
     def __init__(self, folder: Path, on_read: Callable[[], None]) -> None:
         self._folder, self._on_read = folder, on_read
@@ -69,7 +84,7 @@ class _Search:
         self._plain_words: set[str] = set()
         self._computes_names = False
         self._list = functools.cache(_list_by_stem)
-        self._is_package = functools.cache(lambda place: _is_file(place / "__init__.py"))
+        self._is_package = functools.cache(lambda at: os.path.isfile(at / "__init__.py"))  # noqa: PTH113
 
     def finish(self) -> dict[Path, OwnFile]:
         while True:
@@ -97,8 +112,8 @@ class _Search:
 
     def follow_entry_point(self, program: Path) -> None:
         """The script of an editable install belongs to the environment, and its module does not."""
-        if digests.is_script(program):
-            self._follow_imports(digests.read(program)[1], program, is_certain=True)
+        if _starts_with(program, b"#!"):
+            self._follow_imports(read(program)[1], program, is_certain=True)
 
     def follow_shell(
         self, text: str, file: Path | None, is_certain: bool, arguments: Sequence[str] = ()
@@ -126,15 +141,13 @@ class _Search:
 
     def _read(self, file: Path, is_settings: bool, is_certain: bool) -> None:
         self._on_read()
-        kind: Kind = (
-            "settings" if is_settings else "compiled" if digests.is_compiled(file) else "code"
-        )
+        kind: Kind = "settings" if is_settings else "compiled" if _is_compiled(file) else "code"
         digest, text = None, ""
         with suppress(OSError):
             if kind == "code" or (is_settings and file.stat().st_size <= _MAX_SETTINGS_BYTES):
-                digest, text = digests.read(file)
+                digest, text = read(file)
             else:
-                digest = digests.of(file, self._on_read)
+                digest = digest_of(file, self._on_read)
         if digest is None:
             return
         self._found[file] = OwnFile(digest, kind, is_certain)
@@ -238,7 +251,8 @@ def _list_by_stem(place: Path) -> dict[str, tuple[Sequence[Path], Path | None]]:
 
 def _files_among(words: Iterable[str], places: Sequence[Path]) -> list[Path]:
     names = {word for word in words if word.endswith(_NAMEABLE)}
-    return sorted(filter(_is_file, {_join(place, name) for place in places for name in names}))
+    paths = {_join(place, name) for place in places for name in names}
+    return sorted(filter(os.path.isfile, paths))
 
 
 def _is_installed(folder: Path) -> bool:
@@ -265,7 +279,13 @@ def _join(place: Path, name: str) -> Path:
     return path
 
 
-def _is_file(path: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return path.is_file()
+def _is_compiled(file: Path) -> bool:
+    if file.suffix in (".so", ".pyc"):
+        return True
+    return file.suffix != ".py" and _starts_with(file, b"\x7fELF")
+
+
+def _starts_with(file: Path, start: bytes) -> bool:
+    with suppress(OSError), file.open("rb") as opened:
+        return opened.read(len(start)) == start
     return False
