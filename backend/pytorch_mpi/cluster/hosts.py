@@ -7,8 +7,6 @@ from pathlib import Path
 from pytorch_mpi.cluster import hostfile, slurm
 from pytorch_mpi.cluster.host import Host
 
-__all__ = ["Host", "find"]
-
 
 def find(file: Path | None) -> list[Host]:
     """Return no hosts if there is neither a file nor an allocation."""

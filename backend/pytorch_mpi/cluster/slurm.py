@@ -4,25 +4,13 @@
 """
 
 import itertools
-import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from pytorch_mpi.cluster.host import Host, check_host_count, checked_name, checked_number
 from pytorch_mpi.errors import InputError, excerpt
 
 _EXAMPLE = "Write a list such as node[01-03,07], or unset the variable."
-
-
-class _Range(NamedTuple):
-    numbers: range
-    # Slurm pads every number to the width of the first.
-    width: int
-
-
-# A name in pieces: plain text, or what stood in one pair of brackets.
-_Pattern = list[str | list[_Range]]
 
 
 def parse(node_list: str, tasks_per_node: str | None = None) -> list[Host]:
@@ -41,9 +29,10 @@ def parse(node_list: str, tasks_per_node: str | None = None) -> list[Host]:
 def _expand(node_list: str) -> list[str]:
     if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", node_list)):
         raise InputError(f"the brackets in {excerpt(node_list)} do not pair up", _EXAMPLE)
-    patterns = [_parse_pattern(text) for text in re.findall(r"(?:\[.*?\]|[^,\s])+", node_list)]
-    check_host_count(sum(map(_size, patterns)))
-    names = [checked_name(name) for pattern in patterns for name in _names(pattern)]
+    names: list[str] = []
+    for pattern in re.findall(r"(?:\[.*?\]|[^,\s])+", node_list):
+        names += map(checked_name, _names(pattern))
+        check_host_count(len(names))
     if not names:
         raise InputError("it lists no hosts", _EXAMPLE)
     if len(set(names)) < len(names):
@@ -51,36 +40,27 @@ def _expand(node_list: str) -> list[str]:
     return names
 
 
-def _parse_pattern(text: str) -> _Pattern:
-    return [
-        [_parse_range(part) for part in piece.split(",")] if index % 2 else piece
-        for index, piece in enumerate(re.split(r"[\[\]]", text))
-    ]
-
-
-def _parse_range(text: str) -> _Range:
-    match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
-    if not match:
-        raise InputError(f"{excerpt(text)} is not a number or a range", _EXAMPLE)
-    first, last = int(match[1]), int(match[2] or match[1])
-    if last < first:
-        raise InputError(f"the range runs backwards in [{text}]", "Put the lower number first.")
-    return _Range(range(first, last + 1), len(match[1]))
-
-
-def _size(pattern: _Pattern) -> int:
-    brackets = (piece for piece in pattern if not isinstance(piece, str))
-    return math.prod(sum(len(part.numbers) for part in bracket) for bracket in brackets)
-
-
-def _names(pattern: _Pattern) -> Iterator[str]:
-    choices = (
-        [piece]
-        if isinstance(piece, str)
-        else [f"{number:0{part.width}}" for part in piece for number in part.numbers]
-        for piece in pattern
-    )
+def _names(pattern: str) -> Iterator[str]:
+    choices, count = [], 1
+    for index, piece in enumerate(re.split(r"[\[\]]", pattern)):
+        choices.append(_numbers(piece) if index % 2 else [piece])
+        check_host_count(count := count * len(choices[-1]))
     return map("".join, itertools.product(*choices))
+
+
+def _numbers(bracket: str) -> list[str]:
+    numbers: list[str] = []
+    for text in bracket.split(","):
+        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
+        if not match:
+            raise InputError(f"{excerpt(text)} is not a number or a range", _EXAMPLE)
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise InputError(f"the range runs backwards in [{text}]", "Put the lower number first.")
+        check_host_count(len(numbers) + last - first + 1)
+        # Slurm pads every number to the width of the first.
+        numbers += (f"{number:0{len(match[1])}}" for number in range(first, last + 1))
+    return numbers
 
 
 def _task_counts(text: str, hosts: int) -> list[int]:
