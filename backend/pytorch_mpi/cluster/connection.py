@@ -37,10 +37,12 @@ def extend_login(host: Host, deadline: float) -> float:
 
     It is not slow but waits for input, if one that has none is over at once.
     """
+    if is_in_slurm_job():  # srun starts no login shell.
+        return deadline
     with suppress(OSError, subprocess.TimeoutExpired):
         command, none = [*remote_shell(host), "true"], subprocess.DEVNULL
         done = subprocess.run(command, stdin=none, stdout=none, stderr=none, timeout=5)
-        if done.returncode != SSH_FAILED and not is_in_slurm_job():
+        if done.returncode != SSH_FAILED:
             return time.monotonic() + 1
     return deadline
 
