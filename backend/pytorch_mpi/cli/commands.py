@@ -173,7 +173,7 @@ def _after_copying(job: Job) -> Iterator[Job]:
         lacking = [result.host for result in results if has_faults(result.findings)]
         left = [host for host in job.hosts if host not in lacking]
         findings = [finding for result in results for finding in result.findings]
-        if lacking and not (job.min_hosts and placement.count_usable(left) >= job.min_hosts):
+        if lacking and not job.can_do_with(left):
             restarts.say_findings(findings, display.say)
             return
         news = (each for each in findings if tries == 0 or not has_faults([each]))

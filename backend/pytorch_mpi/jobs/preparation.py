@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,6 +50,10 @@ class Job:
     def given_also(self, more: Mapping[str, str]) -> "Job":
         return replace(self, variables={**self.variables, **more}, given=self.given.union(more))
 
+    def can_do_with(self, hosts: Iterable[Host]) -> bool:
+        """Whether it may run without the others."""
+        return self.min_hosts is not None and placement.count_usable(hosts) >= self.min_hosts
+
 
 class Launch(NamedTuple):
     findings: list[Finding]
@@ -69,17 +73,12 @@ def prepare(job: Job, say: Say = lambda _: None, *, has_agents: bool = False) ->
     seconds = _SURVEY_SECONDS_IF_HOSTS_MAY_LACK if job.min_hosts else _SURVEY_SECONDS
     with survey.take(job.hosts, job.program.script, seconds) as cluster:
         launch = Launch(cluster.faults)
-        while not cluster.faults or _has_enough_hosts(job, cluster):
+        while not cluster.faults or job.can_do_with(node.host for node in cluster.nodes):
             launch = _lay_out(job, cluster, launcher, say, has_agents)
             if launch.layout or not (fewer := _without_worst(cluster, launch.findings)):
                 break
             cluster = fewer
         yield launch
-
-
-def _has_enough_hosts(job: Job, cluster: survey.Survey) -> bool:
-    usable = placement.count_usable(node.host for node in cluster.nodes)
-    return job.min_hosts is not None and usable >= job.min_hosts
 
 
 def _without_worst(cluster: survey.Survey, findings: Sequence[Finding]) -> survey.Survey | None:

@@ -41,25 +41,18 @@ class JobReport:
     advice: str
 
 
-@dataclass(frozen=True)
-class Circumstances:
-    is_wireless: bool = False
-    compression: str = "auto"
-
-
 def make(outcome: Outcome, variables: Mapping[str, str], restarts: int) -> JobReport:
     ranks = [
         _of_rank(usage, node.name, outcome.health.get(node, Health()))
         for _, (node, usage) in sorted(outcome.usage.items())
     ]
-    ends = [end for link in outcome.layout.links for end in link.ends.values()]
-    circumstances = Circumstances(
-        any(end.is_wireless for end in ends), variables.get("PYTORCH_MPI_COMPRESSION") or "auto"
-    )
     if outcome.status and not outcome.was_interrupted:
         # The times then show who has waited for the failure, and not how the job ran.
         return JobReport(outcome.status, restarts, ranks, None, "")
-    slowest, advice = find_slowest(ranks), advise(ranks, circumstances)
+    ends = [end for link in outcome.layout.links for end in link.ends.values()]
+    is_wireless = any(end.is_wireless for end in ends)
+    compression = variables.get("PYTORCH_MPI_COMPRESSION") or "auto"
+    slowest, advice = find_slowest(ranks), advise(ranks, is_wireless, compression)
     return JobReport(outcome.status, restarts, ranks, slowest.rank if slowest else None, advice)
 
 
@@ -81,7 +74,9 @@ def find_slowest(ranks: Sequence[RankReport]) -> RankReport | None:
     return slowest if is_notable else None
 
 
-def advise(ranks: Sequence[RankReport], circumstances: Circumstances) -> str:
+def advise(
+    ranks: Sequence[RankReport], is_wireless: bool = False, compression: str = "auto"
+) -> str:
     if not ranks:
         return "No rank has used the mpi backend. Add --backend mpi."
     total = fmean(each.seconds for each in ranks) or 1
@@ -98,7 +93,7 @@ def advise(ranks: Sequence[RankReport], circumstances: Circumstances) -> str:
             f"{lost / total:.0%} of the time. {remedy}"
         )
     if transferring >= _NOTABLE_SHARE * total and (slowest or transferring >= waiting):
-        remedy = _for_transfers(len({each.host for each in ranks}), circumstances)
+        remedy = _for_transfers(len({each.host for each in ranks}), is_wireless, compression)
         return f"Transfers took {transferring / total:.0%} of the time. {remedy}"
     if waiting >= _NOTABLE_SHARE * total:
         return (
@@ -129,12 +124,12 @@ def _for_board(rank: RankReport) -> str | None:
     return None
 
 
-def _for_transfers(hosts: int, circumstances: Circumstances) -> str:
-    if hosts > 1 and circumstances.is_wireless:
+def _for_transfers(hosts: int, is_wireless: bool, compression: str) -> str:
+    if hosts > 1 and is_wireless:
         return "Connect the boards by cable."
-    if hosts > 1 and circumstances.compression == "off":
+    if hosts > 1 and compression == "off":
         return "Unset PYTORCH_MPI_COMPRESSION, which then compresses without loss."
-    if hosts > 1 and circumstances.compression != "int8":
+    if hosts > 1 and compression != "int8":
         return (
             "Use a faster switch, or if some error in the gradients will do, set "
             "PYTORCH_MPI_COMPRESSION=int8."

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Protocol
 
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding
@@ -14,11 +13,6 @@ from pytorch_mpi.jobs.supervision import Options, Outcome
 # Long enough for a board to boot, or for someone to plug it in again.
 _WAIT_MINUTES = 10
 _RETRY_SECONDS = 2
-
-
-class Clock(Protocol):
-    def monotonic(self) -> float: ...
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 def say_findings(findings: Iterable[Finding], say: Say) -> None:
@@ -34,9 +28,8 @@ def _launch(job: Job, options: Options, say: Say) -> Outcome | list[Finding]:
         is_first = not options.earlier_jobs
         say_findings((each for each in launch.findings if is_first or each.check != "secrets"), say)
         layout = launch.layout
-        with outputs.noting(
-            launch.settings if layout.launcher in layout.ranks else (), job.outputs
-        ):
+        watched = launch.settings if layout.launcher in layout.ranks else ()
+        with outputs.noting(watched, job.outputs):
             return supervision.run(launch.command_line, launch.variables, layout, options, say)
 
 
@@ -48,24 +41,25 @@ def run(
     options: Options,
     say: Say,
     launch: Callable[[Job, Options, Say], Outcome | list[Finding]] = _launch,
-    clock: Clock = time,
+    now: Callable[[], float] = time.monotonic,
+    sleep: Callable[[float], None] = time.sleep,
 ) -> list[Outcome]:
     """Each try takes the next of `jobs`, since more hosts may be ready by then."""
     attempts: list[Outcome] = []
-    replay = standard_input.Replay(0 if max_restarts else None)
+    replay = standard_input.Replay()
+    if max_restarts:
+        options = replace(options, stdin=replay.for_attempt)
     written: set[str] = set()
-    deadline, has_said_waiting = clock.monotonic(), False
+    deadline, has_said_waiting = now(), False
     for job in jobs:
         counts = {"RESTART_COUNT": len(attempts), "MAX_RESTARTS": max_restarts}
         job = job.given_also({f"TORCHELASTIC_{name}": str(n) for name, n in counts.items()})
         ran_on = frozenset(node.name for last in attempts[-1:] for node in last.layout.ranks)
         job = replace(job, ran_on=ran_on, outputs=written)
         earlier = [attempt.job for attempt in attempts[-10:]]
-        is_last_try = clock.monotonic() >= deadline
+        is_last_try = now() >= deadline
         try:
-            ended = launch(
-                job, replace(options, stdin=replay.for_attempt, earlier_jobs=earlier), say
-            )
+            ended = launch(job, replace(options, earlier_jobs=earlier), say)
         except CommandError as error:
             if is_last_try:
                 raise
@@ -80,7 +74,7 @@ def run(
                 causes = "; ".join(f"{each.host}: {each.cause}".lstrip(": ") for each in faults)
                 say(f"waiting up to {_WAIT_MINUTES} minutes to restart, because of {causes}")
             has_said_waiting = True
-            clock.sleep(_RETRY_SECONDS)
+            sleep(_RETRY_SECONDS)
             continue
         attempts.append(ended)
         is_stopped = ended.was_interrupted or ended.status - 128 in signals.WARNINGS
@@ -94,6 +88,6 @@ def run(
             )
             break
         say(f"the job failed with status {ended.status}; restart {len(attempts)}/{max_restarts}")
-        clock.sleep(ended.seconds_until_gone)
-        deadline, has_said_waiting = clock.monotonic() + 60 * _WAIT_MINUTES, False
+        sleep(ended.seconds_until_gone)
+        deadline, has_said_waiting = now() + 60 * _WAIT_MINUTES, False
     return attempts

@@ -74,10 +74,8 @@ def run(
         received = stack.enter_context(signals.receiving())
         inherited = {name: value for name, value in os.environ.items() if name not in kept}
         stdin = subprocess.DEVNULL if options.capture else stack.enter_context(options.stdin())
-        mpirun, started = (
-            _start(words, inherited | chosen, stdin, options.capture),
-            time.monotonic(),
-        )
+        mpirun = _start(words, inherited | chosen, stdin, options.capture)
+        started = time.monotonic()
         lines = mpirun.stdout or ()
         reader = threading.Thread(target=outcome.output.extend, args=[lines], daemon=True)
         reader.start()

@@ -31,14 +31,14 @@ EVEN = report.RankReport(0, "a", 95, 2, 3, 0, 0)
 )
 def test_the_advice_is_for_the_largest_loss(first, second, circumstances, advice):
     ranks = [replace(EVEN, **first), replace(EVEN, rank=1, host="b", **second)]
-    assert advice in report.advise(ranks, report.Circumstances(**circumstances))
+    assert advice in report.advise(ranks, **circumstances)
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(*[st.integers(0, 100)] * 3), max_size=5))
 def test_any_times_get_advice_and_the_slowest_has_waited_least(times):
     ranks = [report.RankReport(rank, "a", *each, 0, 0) for rank, each in enumerate(times)]
-    assert report.advise(ranks, report.Circumstances()).endswith(".")
+    assert report.advise(ranks).endswith(".")
     if slowest := report.find_slowest(ranks):
         assert slowest.waiting_seconds == min(waiting for _, waiting, _ in times)
         assert slowest.waiting_seconds < max(waiting for _, waiting, _ in times)

@@ -29,7 +29,9 @@ class Site:
 
     def run(self, max_restarts):
         jobs = itertools.repeat(Job(None, [], None, None, {}))
-        attempts = restarts.run(jobs, max_restarts, Options(), self.said.append, self._try, self)
+        attempts = restarts.run(
+            jobs, max_restarts, Options(), self.said.append, self._try, self.monotonic, self.sleep
+        )
         return [attempt.status for attempt in attempts]
 
     def _try(self, job, options, say):
