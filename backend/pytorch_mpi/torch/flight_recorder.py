@@ -5,7 +5,7 @@ import os
 import pickle
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +21,8 @@ _DEFAULT_ENTRIES = 2000
 _KEPT_SECONDS = 7 * 24 * 3600
 # As PyTorch reads them.
 _FALSE = ("0", "n", "no", "f", "false")
+_PICKLE_PARAMETERS = ("includeCollectives", "includeStackTraces", "onlyActive", "backend")
+_JSON_PARAMETERS = ("includeCollectives", "onlyActive", "backend")
 
 _native: ModuleType | None = None
 
@@ -30,8 +32,8 @@ def patches() -> Iterator[Patch]:
     bindings, c10d = torch._C._distributed_c10d, torch.distributed.distributed_c10d
     for name in ("_dump_fr_trace", "_dump_nccl_trace"):
         if name == "_dump_fr_trace" or hasattr(bindings, name):
-            for each, adding_ours in ((name, _as_pickle), (f"{name}_json", _as_json)):
-                yield Patch(bindings, each, adding_ours(getattr(bindings, each, None)))
+            yield _adding_ours(bindings, name, pickle, _PICKLE_PARAMETERS)
+            yield _adding_ours(bindings, f"{name}_json", json, _JSON_PARAMETERS)
     # Later releases record the calls of every backend that is not listed there.
     if listed := getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", None):
         yield Patch(c10d, "_FR_SELF_RECORDING_BACKENDS", listed | {"mpi"})
@@ -64,43 +66,21 @@ def _variable(*names: str) -> str:
     return next(filter(None, map(os.getenv, names)), "")
 
 
-def _as_pickle(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
-    def dump(
-        includeCollectives: bool | None = None,
-        includeStackTraces: bool | None = None,
-        onlyActive: bool | None = None,
-        *more: Any,
-        **named: Any,
-    ) -> bytes:
-        flags = includeCollectives, includeStackTraces, onlyActive
-        theirs = original(*flags, *more, **named) if original else None
+def _adding_ours(owner: object, name: str, codec: ModuleType, parameters: Sequence[str]) -> Patch:
+    original = getattr(owner, name, None)
+
+    def dump(*args: Any, **kwargs: Any) -> Any:
+        theirs = original(*args, **kwargs) if original else None
         if theirs and not _native:
             return theirs
-        whole = pickle.loads(theirs) if theirs and not _names_ours(more, named) else {}
-        return pickle.dumps(_with_ours(whole, includeCollectives, onlyActive))
+        call = dict(zip(parameters, args, strict=False)) | kwargs
+        # Under that name, PyTorch has our calls a second time if their group also has Gloo.
+        whole = codec.loads(theirs) if theirs and call.get("backend") != "mpi" else {}
+        whole = _with_ours(whole, call.get("includeCollectives"), call.get("onlyActive"))
+        data = codec.dumps(whole)
+        return data.encode() if isinstance(data, str) else data
 
-    return dump
-
-
-def _as_json(original: Callable[..., bytes] | None) -> Callable[..., bytes]:
-    def dump(
-        includeCollectives: bool | None = None,
-        onlyActive: bool | None = None,
-        *more: Any,
-        **named: Any,
-    ) -> bytes:
-        theirs = original(includeCollectives, onlyActive, *more, **named) if original else None
-        if theirs and not _native:
-            return theirs
-        whole = json.loads(theirs) if theirs and not _names_ours(more, named) else {}
-        return json.dumps(_with_ours(whole, includeCollectives, onlyActive)).encode()
-
-    return dump
-
-
-def _names_ours(more: tuple[Any, ...], named: dict[str, Any]) -> bool:
-    """Under that name, PyTorch has our calls a second time if their group also has Gloo."""
-    return "mpi" in (*more[:1], named.get("backend"))
+    return Patch(owner, name, dump)
 
 
 def _with_ours(theirs: Dump, with_entries: bool | None, only_active: bool | None) -> Dump:
