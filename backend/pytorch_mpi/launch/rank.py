@@ -65,10 +65,8 @@ def _choose_interface(addresses: list[str]) -> None:
         sys.exit(f"pytorch-mpi: {error}")
     os.environ["GROUP_RANK"] = str(addresses.index(own.address))
     os.environ[protocol.ADDRESS_VARIABLE] = own.address
-    links, ports = (
-        os.environ.get(protocol.LINKS_VARIABLE, "").split(","),
-        interfaces.find_infiniband(),
-    )
+    links = os.environ.get(protocol.LINKS_VARIABLE, "").split(",")
+    ports = interfaces.find_infiniband()
     os.environ.update(routes.for_mpi(own, interfaces.find(), ports, links, os.environ))
     os.environ.update(routes.for_other_backends(own, os.environ))
 

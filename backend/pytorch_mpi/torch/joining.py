@@ -18,14 +18,14 @@ def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple
     timeout, store = call["timeout"], call["store"]
     if _needs_bootstrap(call["world_size"], is_replacement):
         started = time.monotonic()
-        worker = _rendezvous(call)
+        store, rank, size = _rendezvous(call)
         # A program that names "mpi" has only guessed that size, if its launcher has another.
-        if worker.size == 1 and not is_replacement and (why := origin.find().singleton_error()):
+        if size == 1 and not is_replacement and (why := origin.find().singleton_error()):
             raise RuntimeError(why)
         left = timeout - timedelta(seconds=time.monotonic() - started)
-        here = world.bootstrap(worker, max(left, timeout / 10))
+        here = world.bootstrap(store, rank, size, max(left, timeout / 10))
         # Also after a restart, Gloo's groups then find no keys of the attempt before.
-        return here, dist.PrefixStore(f"default_pg/{here.name}", worker.store)
+        return here, dist.PrefixStore(f"default_pg/{here.name}", store)
     here = world.join(timeout, call["world_size"])
     _compare_numbers(here, call["rank"], call["world_size"], is_replacement)
     return here, here.open_store(timeout) if store is None else store
@@ -34,9 +34,7 @@ def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple
 def for_later_group(timeout: timedelta, *, is_replacement: bool) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     if _needs_bootstrap(size, is_replacement):
-        world.bootstrap(
-            world.Worker(dist.distributed_c10d._get_default_store(), rank, size), timeout
-        )
+        world.bootstrap(dist.distributed_c10d._get_default_store(), rank, size, timeout)
     here = world.join(timeout, size)
     if (rank, size) != (here.rank, here.size):
         raise RuntimeError(
@@ -82,7 +80,8 @@ def _needs_bootstrap(size: int, is_replacement: bool) -> bool:
     )
 
 
-def _rendezvous(call: Mapping[str, Any]) -> world.Worker:
+def _rendezvous(call: Mapping[str, Any]) -> tuple[Any, int, int]:
+    """Return the store, the rank and the size that a launcher without MPI gives this process."""
     # PyTorch's tutorial passes zeros for the mpi backend.
     rank, size = (call["rank"], call["world_size"]) if call["world_size"] else (-1, -1)
     store = call["store"]
@@ -99,7 +98,7 @@ def _rendezvous(call: Mapping[str, Any]) -> world.Worker:
         store.set_timeout(call["timeout"])
     if not 0 <= rank < size:
         raise ValueError(f"A job of {size} has no rank {rank}. State the size of the whole job.")
-    return world.Worker(store, rank, size)
+    return store, rank, size
 
 
 def _compare_numbers(here: world.World, rank: int, size: int, is_replacement: bool) -> None:
@@ -110,7 +109,7 @@ def _compare_numbers(here: world.World, rank: int, size: int, is_replacement: bo
     truth = f"MPI made this process rank {here.rank} of {here.size}"
     # A program that states a real size may share out its data by these numbers. A size of 0 or 1
     # is a placeholder, as in PyTorch's tutorial.
-    if is_replacement or size > 1 or (world.is_bootstrapped() and size):
+    if is_replacement or size > 1 or (here.is_bootstrapped and size):
         raise RuntimeError(
             f"The program takes this process for rank {rank if rank >= 0 else here.rank} of "
             f"{size if size > 0 else here.size}, but {truth}. Start it with `pytorch-mpi run` or "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
@@ -28,15 +28,10 @@ from pytorch_mpi.torch import (
 from pytorch_mpi.torch.patches import replacement
 
 
-class Worker(NamedTuple):
-    """What a launcher without MPI gives a process."""
-
-    store: Any
-    rank: int
-    size: int
-
-
 class World:
+    # Whether a launcher without MPI has started the processes.
+    is_bootstrapped = False
+
     def __init__(
         self, native: ModuleType, chosen: settings.Settings, timeout: timedelta, address: str | None
     ) -> None:
@@ -98,16 +93,10 @@ class World:
 
 
 _world: World | None = None
-_native: ModuleType | None = None
-_is_bootstrapped = False
 
 
 def has_started() -> bool:
     return _world is not None
-
-
-def is_bootstrapped() -> bool:
-    return _is_bootstrapped
 
 
 def has_open_mpi_5() -> bool:
@@ -131,61 +120,54 @@ def join(timeout: timedelta, world_size: int = -1) -> World:
     if _world is None and (reason := origin.find().unavailable_reason(world_size)):
         raise RuntimeError(reason)
     here = _world or _start(nullcontext(), timeout)
-    is_singleton = here.size == 1 and not _is_bootstrapped
+    is_singleton = here.size == 1 and not here.is_bootstrapped
     if is_singleton and (reason := origin.find().singleton_error(world_size)):
         raise RuntimeError(reason)
     return here
 
 
-def bootstrap(worker: Worker, timeout: timedelta) -> World:
+def bootstrap(workers_store: Any, rank: int, size: int, timeout: timedelta) -> World:
     """Start MPI among the workers of another launcher. Each keeps its rank."""
-    global _is_bootstrapped
     from pytorch_mpi.workers import as_mpi_rank  # Most of the launcher comes with it.
 
     mpi4py = sys.modules.get("mpi4py.MPI")
-    if mpi4py and mpi4py.Is_initialized() and max(worker.size, mpi4py.COMM_WORLD.size) > 1:
+    if mpi4py and mpi4py.Is_initialized() and max(size, mpi4py.COMM_WORLD.size) > 1:
         raise RuntimeError(
             f"mpi4py has already started MPI in this process, which therefore cannot join these "
-            f"{worker.size} workers. Start the job with `pytorch-mpi run`, or import mpi4py later. "
+            f"{size} workers. Start the job with `pytorch-mpi run`, or import mpi4py later. "
             "Lightning imports it by itself, except under torchrun."
         )
-    here = _start(as_mpi_rank(*worker, timeout.total_seconds()), timeout)
-    _is_bootstrapped = True
-    if (here.rank, here.size) != (worker.rank, worker.size):
+    here = _start(as_mpi_rank(workers_store, rank, size, timeout.total_seconds()), timeout)
+    here.is_bootstrapped = True
+    if (here.rank, here.size) != (rank, size):
         library = " ".join(mpi_installation.find_loaded("libmpi"))
         raise RuntimeError(
-            f"MPI made worker {worker.rank} of {worker.size} its rank {here.rank} of {here.size}. "
+            f"MPI made worker {rank} of {size} its rank {here.rank} of {here.size}. "
             f"Install the mpirun that belongs to {library}, or use `pytorch-mpi run`."
         )
     return here
 
 
 def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: timedelta) -> World:
-    global _world, _native
+    global _world
     chosen = settings.read()
-    _native = extension.load()
+    native = extension.load()
     with cuda_startup.init_cuda_for_mpi(chosen), as_rank as adopted:
         _warn_of_another_mpi()
         lifeline, address = adopted or (None, agent_link.own_address())
         if lifeline is not None:
-            _native.exit_when_closed(lifeline)
-        agent_link.heed_stopping(_native)
-        _native.start(timeout)
+            native.exit_when_closed(lifeline)
+        agent_link.heed_stopping(native)
+        native.start(timeout)
     origin.claim_rank()
-    callback_order.install(_native)
-    exiting.install(_native)
-    device_synchronization.install(_native)
-    flight_recorder.start(_native)
-    _world = World(_native, chosen, timeout, address)
-    agent_link.report_usage(_native, _world.rank)
+    callback_order.install(native)
+    exiting.install(native)
+    device_synchronization.install(native)
+    flight_recorder.start(native)
+    _world = World(native, chosen, timeout, address)
+    agent_link.report_usage(native, _world.rank)
     origin.export_torchruns_names(_world.rank, _world.size)
     return _world
-
-
-def prepare_for_exit() -> None:
-    """Keep the extension's threads out of an interpreter that is about to shut down."""
-    if _native is not None:
-        _native.prepare_for_exit()
 
 
 def _warn_of_another_mpi() -> None:

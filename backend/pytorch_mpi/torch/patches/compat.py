@@ -90,8 +90,9 @@ def _patches() -> Iterator[Patch]:
 
 
 def _prepare_for_exit() -> None:
-    if world := sys.modules.get("pytorch_mpi.torch.world"):
-        world.prepare_for_exit()
+    """Keep the extension's threads out of an interpreter that is about to shut down."""
+    if native := sys.modules.get("pytorch_mpi._C"):
+        native.prepare_for_exit()
 
 
 def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
