@@ -5,6 +5,7 @@ import os
 from dataclasses import astuple
 
 import pytest
+from file_trees import write
 
 from pytorch_mpi.agent import health, interfaces, machine
 from pytorch_mpi.cluster.records import Health
@@ -57,12 +58,6 @@ def test_an_infiniband_port_needs_a_subnet_manager_and_its_device_file(tmp_path,
     add_port("mlx5_1", "2: INIT", "InfiniBand")
     add_port("mlx5_2", "4: ACTIVE", "InfiniBand", has_device_file=False)
     assert interfaces.find_infiniband(tmp_path) == ["mlx5_0:1"]
-
-
-def write(root, texts):
-    for name, text in texts.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
 def test_a_jetsons_health_is_that_since_the_job_began(tmp_path):

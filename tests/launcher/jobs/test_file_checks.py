@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from file_trees import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,12 +23,6 @@ from pytorch_mpi.jobs import consistency, file_checks, outputs
 from pytorch_mpi.jobs.program import Program
 
 TRAIN = Program(["python", "--", "train.py"], "train.py")
-
-
-def write(root, texts):
-    for name, text in texts.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
 def found_in(folder, command, script=None):

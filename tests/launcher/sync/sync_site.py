@@ -9,6 +9,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from file_trees import write
+
 from pytorch_mpi import cli
 from pytorch_mpi.jobs import survey
 
@@ -29,12 +31,6 @@ echo $((left - 1)) >"$STEPS"
 [ "$left" = 0 ] && kill -KILL 0
 exec {program} "$@"
 """
-
-
-def write(root, texts):
-    for name, text in texts.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
 
 
 def contents(root):

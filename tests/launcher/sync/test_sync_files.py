@@ -4,15 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from file_trees import write
 
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.sync import files
-
-
-def write(root, texts):
-    for name, text in texts.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
 def git(folder, *arguments):

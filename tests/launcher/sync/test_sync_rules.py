@@ -10,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from sync_site import Site, contents, write
+from file_trees import write
+from sync_site import Site, contents
 
 from pytorch_mpi.agent.files import manifest
 from pytorch_mpi.sync import files
