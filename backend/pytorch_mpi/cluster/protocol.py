@@ -20,6 +20,13 @@ INFINIBAND = "infiniband"
 ADDRESS_VARIABLE = "PYTORCH_MPI_ADDRESS"
 # Set if ranks are to tell their agents where their time goes.
 REPORT_VARIABLE = "PYTORCH_MPI_REPORT"
+# What torchrun, mpirun and srun call the same things.
+RANK_VARIABLES = (
+    ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
+    ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),
+    ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
+    ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", ""),
+)
 # After a failure, mpirun gets this long to end the job by itself.
 GRACE_SECONDS = 3.0
 LOST_AFTER_SECONDS, LEAST_LOST_AFTER_SECONDS = 10, 3

@@ -21,12 +21,6 @@ from pytorch_mpi.errors import CommandError
 from pytorch_mpi.launch import cores
 from pytorch_mpi.planning import routes
 
-_TORCHRUN_NAMES = {
-    "RANK": "OMPI_COMM_WORLD_RANK",
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
-    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
-}
 _CANNOT_RUN = 127
 
 
@@ -133,7 +127,8 @@ def main() -> None:
         # There is none when a user runs the line that --dry-run printed.
         if job:
             _join(agent, job)
-        os.environ.update({name: os.environ[source] for name, source in _TORCHRUN_NAMES.items()})
+        for torchruns, mpiruns, _ in protocol.RANK_VARIABLES:
+            os.environ[torchruns] = os.environ[mpiruns]
         _activate_environment()
         _choose_interface(addresses.split(","))
         _check_placement(addresses.split(","))

@@ -6,16 +6,11 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pytorch_mpi.cluster import protocol
+
 _REMEDY = "Start it with `pytorch-mpi run`, this MPI's mpirun, `srun --mpi=pmix` or torchrun."
 _CLAIM = "PYTORCH_MPI_CLAIMED_RANK"
 _IDENTITY = ("PMIX_NAMESPACE", "PMIX_RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK")
-# What torchrun, mpirun and srun call the same things.
-_NUMBERS = (
-    ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
-    ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"),
-    ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"),
-    ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", ""),
-)
 _SLURM_PORTS = range(20_000, 30_000)
 
 _exported: set[str] = set()
@@ -126,7 +121,7 @@ def complete_from_slurm(url: str, rank: int, size: int) -> tuple[str, int, int]:
 
 def export_torchruns_names(rank: int, size: int) -> None:
     """Only once MPI has started: before, they would change which branch a script takes."""
-    torchruns, *launchers = zip(*_NUMBERS, strict=True)
+    torchruns, *launchers = zip(*protocol.RANK_VARIABLES, strict=True)
     for names in launchers:
         if [os.environ.get(name) for name in names[:2]] == [str(rank), str(size)]:
             for name, source in zip(torchruns, names, strict=True):
