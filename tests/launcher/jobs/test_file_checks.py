@@ -12,22 +12,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from file_trees import write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytorch_mpi.agent import calls, packages
-from pytorch_mpi.agent.files import digests, inventory, manifest, own_files, references
+from pytorch_mpi.agent.files import inventory, manifest, own_files, references
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.jobs import consistency, file_checks, outputs
 from pytorch_mpi.jobs.program import Program
 
 TRAIN = Program(["python", "--", "train.py"], "train.py")
-
-
-def write(root, texts):
-    for name, text in texts.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(text if isinstance(text, bytes) else text.encode())
 
 
 def found_in(folder, command, script=None):
@@ -298,7 +293,7 @@ def test_a_large_library_is_read_once_and_to_its_end_with_progress(hosts, monkey
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, **k: counts.update([name]) or real(*a, **k))
 
-    for module, name in (digests, "read"), (os, "scandir"), (os, "stat"), (ast, "parse"):
+    for module, name in (own_files, "read"), (os, "scandir"), (os, "stat"), (ast, "parse"):
         count(module, name)
     monkeypatch.setattr(inventory, "_PROGRESS_SECONDS", 0)
     assert findings(desk, board, say=said.append) == outdated("lib/m2099.py")
