@@ -19,7 +19,6 @@ marks = [
 ]
 
 
-
 def variables(wait, **more):
     settings = {"PYTORCH_MPI_DEVICE_WAIT": wait, "PYTORCH_MPI_REPLACES": "auto"}
     return {**stand_in.VARIABLES, **settings, **more}

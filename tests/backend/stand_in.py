@@ -65,7 +65,8 @@ def build():
         _compile(SOURCES / "kernels", BUILD / "libkernels.so", *includes, *for_torch),
         _compile(SOURCES / "nvml", NVML / "libnvidia-ml.so.1"),
     ]
-    assert not any([compiler.wait() for compiler in compilers if compiler])
+    statuses = [compiler.wait() for compiler in compilers if compiler]
+    assert not any(statuses)
     # With BUILD on its path, `import torch` finds the kernels as it finds our backend.
     shutil.copy(SOURCES / "kernels/stand_in_kernels.py", BUILD)
     metadata = BUILD / "stand_in_kernels-0.dist-info"

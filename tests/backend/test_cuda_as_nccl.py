@@ -146,7 +146,9 @@ def test_the_future_of_an_all_gather_is_one_stacked_tensor_under_nccl(wait):
 
 
 @host_waits
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="Gloo gets this barrier in PyTorch 2.6, also beside NCCL")
+@pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="Gloo gets this barrier in PyTorch 2.6, also beside NCCL"
+)
 def test_with_a_device_id_the_barrier_of_a_mixed_group_waits_for_the_gpus_calls():
     with mock.patch.dict(os.environ, PYTORCH_MPI_REPLACES="nccl"):
         group = dist.new_group(backend="cpu:gloo,cuda:nccl", device_id=torch.device("cuda:0"))

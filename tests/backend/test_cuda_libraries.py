@@ -17,7 +17,9 @@ pytestmark = [
     *cuda_jobs.marks,
     pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="the libraries are missing"),
     pytest.mark.parametrize("wait", cuda_jobs.WAITS),
-    pytest.mark.parametrize("where", ["one_machine" if torch.cuda.is_available() else "across_hosts"]),
+    pytest.mark.parametrize(
+        "where", ["one_machine" if torch.cuda.is_available() else "across_hosts"]
+    ),
 ]
 
 
@@ -89,7 +91,9 @@ def test_tensor_parallel_generation(tmp_path, wait, where):
 
 def test_accelerate(tmp_path, wait, where):
     run_guide(tmp_path, wait, where, "accelerated.py")
-    torch.testing.assert_close(*(torch.load(path, "cpu") for path in tmp_path.glob("*/accelerated.pt")))
+    torch.testing.assert_close(
+        *(torch.load(path, "cpu") for path in tmp_path.glob("*/accelerated.pt"))
+    )
 
 
 def test_lightning(tmp_path, wait, where):

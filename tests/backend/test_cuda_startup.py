@@ -9,9 +9,6 @@ import cuda_jobs
 import jobs
 import pytest
 import stand_in
-import torch
-
-from pytorch_mpi import jetson
 
 pytestmark = cuda_jobs.marks
 
@@ -106,16 +103,31 @@ def test_a_mesh_on_gloo_and_mpi_with_a_bound_device(tmp_path):
     assert outcome.stdout.count("[2.0, 2.0, 2.0] pytorch_mpi._C") == 2
 
 
-def test_the_doctor_checks_and_times_every_way(tmp_path):
+def ask_the_doctor(**more):
     command = [sys.executable, "-m", "pytorch_mpi", "doctor", "--gpu", "--json"]
-    command += [f"--env={name}={value}" for name, value in stand_in.VARIABLES.items()]
-    report = json.loads(jobs.finish(jobs.start(command)).succeeded().stdout)
-    trials = report["gpu"]["trials"]
+    command += [f"--env={name}={value}" for name, value in (stand_in.VARIABLES | more).items()]
+    return json.loads(jobs.finish(jobs.start(command)).succeeded().stdout)
+
+
+@stand_in.required
+def test_the_doctor_advises_against_streams_whose_waits_a_watchdog_ends():
+    report = ask_the_doctor(STAND_IN_WATCHDOG=4)
+    assert report["gpu"]["settings"]["PYTORCH_MPI_DEVICE_WAIT"] == "host"
+    failed = [(each["result"], each["failed_case"]) for each in report["gpu"]["trials"]]
+    assert failed == [("passed", None), ("failed", "a peer that is 10 s late")] * 2
+
+
+def test_the_doctor_checks_and_times_every_way():
+    report = ask_the_doctor()
+    trials, cases = report["gpu"]["trials"], {"host": 16, "stream": 18}
     assert [(each["device_path"], each["device_wait"]) for each in trials] == [
         (path, wait) for path in ("staged", "direct") for wait in cuda_jobs.WAITS
     ]
     for trial in trials if stand_in.is_needed else trials[:2]:
-        assert (trial["result"], trial["cases_passed"]) == ("passed", 16), trial
+        assert (trial["result"], trial["cases_passed"]) == (
+            "passed",
+            cases[trial["device_wait"]],
+        ), trial
         assert trial["milliseconds"].keys() == report["gpu"]["gloo_milliseconds"].keys()
     held = [trial["milliseconds"]["host held behind a kernel"] for trial in trials[:2]]
     assert held[1] < 25 < held[0]
@@ -123,36 +135,31 @@ def test_the_doctor_checks_and_times_every_way(tmp_path):
     assert {"PyTorch", "MPI", "GPU"} <= {each["check"] for each in report["observations"]}
 
 
-@pytest.mark.parametrize("is_jetson", [True, False])
-def test_nccl_is_replaced_on_a_jetson_and_left_alone_elsewhere(tmp_path, is_jetson):
+@stand_in.required
+@pytest.mark.parametrize("transport", ["ob1", "ucx"])
+@pytest.mark.parametrize("wait", cuda_jobs.WAITS)
+def test_mpi_never_asks_cuda_about_staged_buffers(tmp_path, transport, wait):
     source = """
-        from torch.distributed.device_mesh import init_device_mesh
-        torch.cuda.set_device(0)
-        gpu, is_jetson = torch.device("cuda:0"), os.path.exists("/etc/nv_tegra_release")
-        for name in ("nccl", None, "cpu:gloo,cuda:nccl"):
-            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-            # With a device, NCCL would connect at once.
-            dist.init_process_group(name, pg_options=options, device_id=gpu if is_jetson else None)
-            group, tensor = init_device_mesh("cuda", (1, 2)).get_group(1), torch.ones(1).cuda()
-            if is_jetson:
-                dist.all_reduce(tensor, group=group)
-                dist.barrier(device_ids=[0])
-            say(group._get_backend(gpu).name(), tensor.item())
-            if not is_jetson:
-                break
-            dist.destroy_process_group()
+        import stand_in
+        tensor = torch.ones(1 << 20).cuda()
+        dist.init_process_group("mpi")
+        before = stand_in.count("pointer_queries")
+        dist.all_reduce(tensor)
+        dist.recv(tensor, 0) if dist.get_rank() else dist.send(tensor, 1)
+        say(tensor.max().item(), stand_in.count("pointer_queries") > before)
     """
-    if not torch.distributed.is_nccl_available() or jetson.is_jetson():
-        pytest.skip("it needs a PyTorch with NCCL, on a machine that is no Jetson")
-    (tmp_path / "etc").mkdir()
-    (tmp_path / "etc/nv_tegra_release").touch()
-    mount = 'mount -t overlay -o "lowerdir=$0:/etc" overlay /etc && exec "$@"'
-    as_jetson = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path / "etc"]
-    command = [*as_jetson * is_jetson, *jobs.torchrun(2), jobs.write_script(tmp_path, source)]
-    outcome = jobs.finish(jobs.start(command, **cuda_jobs.variables("host"))).succeeded()
-    said = re.findall(r"(?:mpi|nccl) \d\.0", outcome.stdout)  # Gloo prints there too.
-    assert said == (["mpi 2.0"] * 6 if is_jetson else ["nccl 1.0"] * 2)
-    assert outcome.stderr.count("since NCCL does not work on a Jetson") == is_jetson
+    variables = cuda_jobs.variables(wait, PYTORCH_MPI_SHARED_MEMORY=0, OMPI_MCA_pml=transport)
+    variables |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
+    variables |= {"UCX_NET_DEVICES": "lo", "LD_LIBRARY_PATH": stand_in.NVML}
+    # Without its cache, UCX asks about every buffer, and not only about those that it cannot place.
+    variables |= {"UCX_MEMTYPE_CACHE": "n"}
+    on_request = {
+        "ob1": {"OMPI_MCA_accelerator": "cuda"},
+        "ucx": {"UCX_TLS": "sm,self,tcp,cuda_copy"},
+    }
+    for more in ({}, on_request[transport]):
+        outcome = jobs.run_script(tmp_path, source, 2, **variables, **more).succeeded()
+        assert outcome.lines == [f"2.0 {bool(more)}"] * 2
 
 
 def test_the_packages_own_test_puts_only_two_ranks_on_the_gpu():
@@ -164,11 +171,11 @@ def test_the_packages_own_test_puts_only_two_ranks_on_the_gpu():
         "OMPI_MCA_pml_ucx_tls": "any",
     }
     variables = cuda_jobs.variables("host", **defaults, UCX_MODULES="^cuda", UCX_TLS="self,sm")
-    outcome = jobs.finish(jobs.start(command, **variables))
+    # Without its kernels, the stand-in is like a GPU for which PyTorch has no code.
+    outcome = jobs.finish(jobs.start(command, **variables | {"PYTHONPATH": jobs.HERE}))
     assert outcome.stdout.splitlines() == [
         *["4 ranks have all-reduced on cpu"] * 3,
         *["2 ranks have all-reduced on cuda"] * 2,
         *["mpiforge: tested on a GPU"] * (not stand_in.is_needed),
     ], outcome.stderr
-    # The stand-in is like a GPU for which PyTorch has no code.
     assert (outcome.status != 0, "kernels.py" in outcome.stderr) == (stand_in.is_needed,) * 2

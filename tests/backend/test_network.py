@@ -47,7 +47,7 @@ def run_on_hosts(folder, source, hosts, **variables):
     [("123", "pairwise reduction and ring"), ("1122", "running result along a chain")],
 )
 def test_collectives_and_the_store_work_over_tcp(tmp_path, hosts, large_all_reduce):
-    source = f"""
+    source = """
         import socket, random_cases
         dist.init_process_group("mpi")
         for collective in random_cases.EVERY:

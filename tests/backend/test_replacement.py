@@ -73,7 +73,7 @@ def test_which_backend_carries_each_name(tmp_path):
 )
 def test_what_a_group_stands_in_for(monkeypatch, setting, backend, carrier, named):
     monkeypatch.setenv("PYTORCH_MPI_REPLACES", setting)
-    monkeypatch.setattr(jetson, "is_jetson", lambda: jobs.HAS_NCCL)
+    monkeypatch.setattr(jetson, "fails_nccl", lambda: jobs.HAS_NCCL)
     assert replacement.translate(backend) == carrier
     assert replacement.named_backends(backend) == tuple(named.split())
 

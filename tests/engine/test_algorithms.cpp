@@ -39,15 +39,16 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
 }
 
 TEST_CASE("between machines, a device's pieces leave from the window and arrive in it") {
-  for (const Subject& subject : subjects_for(3)) {
+  for (const Subject& subject : subjects_for(4)) {
     if (subject.algorithm != algorithms::all_gather_by_ring) continue;
+    // With three on a machine, rank 2 talks only to rank 0.
     for (const int ranks_on_a_machine : {1, 3}) {
-      Job job(3, Path::kNetwork, 1);
-      const Case test = Case{subject, 3, 600, 0}.on(in_blocks(3, ranks_on_a_machine));
+      Job job(4, Path::kNetwork, 1);
+      const Case test = Case{subject, 4, 600, 0}.on(in_blocks(4, ranks_on_a_machine));
       for (Rank& rank : job.ranks) rank.start(test, kPatience, true);
       job.take_turns();
       REQUIRE(job.is_right());
-      const Rank& rank = job.ranks[0];
+      const Rank& rank = job.ranks[2];
       const auto share_in_window = [&](const Spans& spans) {
         const auto is_inside = [&](Span span) { return span.overlaps(rank.device.latest_window); };
         return std::count_if(spans.begin(), spans.end(), is_inside) / double(spans.size());

@@ -67,7 +67,6 @@ class Machine(Record):
     master_port: int
     master_addr: str | None
     gpus: int
-    is_jetson: bool
     builds: dict[str, str]
     temporary_folder: str
     free_bytes: dict[str, int]

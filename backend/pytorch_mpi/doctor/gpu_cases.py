@@ -16,6 +16,8 @@ _LENGTHS = (5, 700_001)
 # Some tens of milliseconds.
 _DELAY_CYCLES = 30_000_000
 _LATE_PEER_SECONDS = 0.2
+# Far past the 4 s after which Orin's driver may end a wait, and common when rank 0 saves a model.
+_VERY_LATE_SECONDS = 10
 # More than CUDA's launch queue holds.
 _MANY_KERNELS = 3000
 
@@ -128,18 +130,33 @@ def input_that_is_freed(rank: int, length: int) -> None:
     _expect(outputs, [_values(peer, length) for peer in _ranks()])
 
 
-def _while_waiting(action: Callable[[torch.Tensor], object]) -> None:
+def _while_waiting(
+    action: Callable[[torch.Tensor], object], seconds: float = _LATE_PEER_SECONDS
+) -> None:
     """Rank 0 does something that can wait for the whole GPU, before its peer has come."""
     rank, length = dist.get_rank(), _LENGTHS[-1]
     tensor, spare = _values(rank, length).cuda(), torch.zeros(8).cuda()
     dist.barrier()
     if rank:
-        time.sleep(_LATE_PEER_SECONDS)
+        time.sleep(seconds)
     work = dist.all_reduce(tensor, async_op=True)
     with torch.cuda.stream(torch.cuda.Stream()):
         work.wait()
         action(spare)
         _expect([tensor], [_sum(length)])
+
+
+def _reuse_memory() -> None:
+    """The host runs ahead of a late peer, as in FSDP2, and must not need more memory for that."""
+    rank, length = dist.get_rank(), 3 << 20
+    own, reserved = _values(rank, length).cuda(), []
+    dist.barrier()
+    time.sleep(_LATE_PEER_SECONDS * bool(rank))
+    for _ in range(8):
+        dist.all_gather([torch.empty_like(own) for _ in _ranks()], own)
+        reserved.append(torch.cuda.memory_reserved())
+    if growth := reserved[-1] - reserved[0]:
+        raise MemoryError(f"a loop of calls has taken {growth >> 20} MiB more than its first")
 
 
 def _free_memory(_: torch.Tensor) -> None:
@@ -170,4 +187,9 @@ CASES: dict[str, Callable[[], None]] = {
 } | {
     f"{name} during a call": functools.partial(_while_waiting, action)
     for name, action in _HAZARDS.items()
+}
+# They can fail only where a stream waits.
+CASES_OF_STREAMS: dict[str, Callable[[], None]] = {
+    "memory that is reused": _reuse_memory,
+    "a peer that is 10 s late": functools.partial(_while_waiting, torch.neg, _VERY_LATE_SECONDS),
 }

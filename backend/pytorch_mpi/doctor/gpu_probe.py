@@ -57,10 +57,11 @@ def _examine() -> None:
     os.environ["PYTORCH_MPI_REPLACES"] = "none"  # Gloo is to be timed.
     torch.set_num_threads(1)
     dist.init_process_group("mpi", timeout=_TIMEOUT)
-    for passed, (name, case) in enumerate(gpu_cases.CASES.items()):
+    cases = gpu_cases.CASES | (gpu_cases.CASES_OF_STREAMS if chosen.device_wait == "stream" else {})
+    for passed, (name, case) in enumerate(cases.items()):
         probe.send(case=name, passed=passed)
         case()
-    probe.send(case=None, passed=len(gpu_cases.CASES))
+    probe.send(case=None, passed=len(cases))
     milliseconds = _time_calls(dist.group.WORLD)
     if (chosen.device_path, chosen.device_wait) == ("staged", "host"):
         _time_gloo()

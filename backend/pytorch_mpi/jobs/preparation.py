@@ -116,7 +116,6 @@ def _lay_out(
         findings += of_files
     if has_faults(findings):
         return Launch(findings)
-    job = job.given_also(agree_on_nccl([node.machine.is_jetson for node in busy], job.variables))
     if cause := explain_secrets(chosen, job.variables):
         findings.append(Finding(cluster.launcher.name, "secrets", cause, "", "warning"))
     exports = []
@@ -177,12 +176,6 @@ def _compare_files(
 
 def _hosts_at_fault(findings: Sequence[Finding]) -> set[str]:
     return {each.host for each in findings if each.severity == "fault"}
-
-
-def agree_on_nccl(are_jetsons: Sequence[bool], chosen: Mapping[str, str]) -> dict[str, str]:
-    """Otherwise only the Jetsons would replace NCCL, and each kind would wait for the other."""
-    name = "PYTORCH_MPI_REPLACES"
-    return {} if name in chosen or len(set(are_jetsons)) < 2 else {name: "nccl"}
 
 
 def require_single_launcher() -> None:

@@ -29,9 +29,8 @@ def init_cuda_for_mpi(chosen: Settings) -> Iterator[None]:
         _make_context()
     else:
         defaults["OMPI_MCA_btl_smcuda_exclusivity"] = "0"
-        if chosen.device_wait == "stream":
-            # Open MPI would ask CUDA about every buffer, on a thread that a stream is waiting for.
-            defaults["OMPI_MCA_accelerator"] = "null"
+        # Both would ask CUDA about our buffers, on a thread that a stream may be waiting for.
+        defaults |= {"OMPI_MCA_accelerator": "null", "UCX_TLS": "^cuda"}
     added = defaults.keys() - os.environ.keys()
     os.environ.update({name: defaults[name] for name in added})
     try:

@@ -13,12 +13,16 @@ import torch.distributed as dist
 from pytorch_mpi.torch import origin, world
 
 
+class NoRendezvousError(RuntimeError):
+    pass
+
+
 def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple[world.World, Any]:
     """Return the world and the group's store. `call` is the arguments of init_process_group."""
     timeout, store = call["timeout"], call["store"]
-    if _needs_bootstrap(call["world_size"], is_replacement):
+    if needs_bootstrap(call["world_size"], is_replacement):
         started = time.monotonic()
-        store, rank, size = _rendezvous(call)
+        store, rank, size = rendezvous(call)
         # A program that names "mpi" has only guessed that size, if its launcher has another.
         if size == 1 and not is_replacement and (why := origin.find().singleton_error()):
             raise RuntimeError(why)
@@ -33,7 +37,7 @@ def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple
 
 def for_later_group(timeout: timedelta, *, is_replacement: bool) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
-    if _needs_bootstrap(size, is_replacement):
+    if needs_bootstrap(size, is_replacement):
         world.bootstrap(dist.distributed_c10d._get_default_store(), rank, size, timeout)
     here = world.join(timeout, size)
     if (rank, size) != (here.rank, here.size):
@@ -71,7 +75,7 @@ def require_all_for_the_first(members: Sequence[int] | None) -> None:
         )
 
 
-def _needs_bootstrap(size: int, is_replacement: bool) -> bool:
+def needs_bootstrap(size: int, is_replacement: bool) -> bool:
     if world.has_started():
         return False
     found, is_child = origin.find(), multiprocessing.parent_process() is not None
@@ -80,7 +84,7 @@ def _needs_bootstrap(size: int, is_replacement: bool) -> bool:
     )
 
 
-def _rendezvous(call: Mapping[str, Any]) -> tuple[Any, int, int]:
+def rendezvous(call: Mapping[str, Any]) -> tuple[Any, int, int]:
     """Return the store, the rank and the size that a launcher without MPI gives this process."""
     # PyTorch's tutorial passes zeros for the mpi backend.
     rank, size = (call["rank"], call["world_size"]) if call["world_size"] else (-1, -1)
@@ -90,7 +94,7 @@ def _rendezvous(call: Mapping[str, Any]) -> tuple[Any, int, int]:
         try:
             store, rank, size = next(dist.rendezvous(url, rank, size, timeout=call["timeout"]))
         except ValueError as error:
-            raise RuntimeError(
+            raise NoRendezvousError(
                 f"The mpi backend cannot connect this job's {f'{size} ' * (size > 1)}processes "
                 f"({error}). Start them with `pytorch-mpi run`, mpirun or torchrun, or give each "
                 "its RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."

@@ -61,9 +61,11 @@ class World:
             "store": store.serve(native, listening) if self.rank == 0 else None,
             "name": os.urandom(8).hex(),
             "host": socket.gethostname(),
+            "nccl": replacement.own_fault(),
         }
         reports = all_gather(report)
         settings.require_agreement([each["variables"] for each in reports])
+        replacement.faults_heard.extend(each["nccl"] for each in reports if each["nccl"])
         self._store_port = reports[0]["store"]
         self.name: str = reports[0]["name"]
         hosts = [each["host"] for each in reports]

@@ -3,7 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
-#include <string_view>
+#include <string>
 #include <utility>
 
 #include "gpus.hpp"
@@ -79,7 +79,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 cudaError_t cudaGetDeviceCount(int* count) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  return answer(count, visible && std::string_view(visible) == "0" ? 1 : kDevices);
+  return answer(count, visible && std::string(visible) == "0" ? 1 : kDevices);
 }
 cudaError_t cudaGetDevice(int* device) {
   return answer(device, Gpus::device);
@@ -122,7 +122,8 @@ cudaError_t cudaDeviceSynchronize() {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
-  *function = dlsym(RTLD_DEFAULT, name);
+  *function = dlsym(RTLD_DEFAULT, (name + std::string("_v2")).c_str());
+  if (!*function) *function = dlsym(RTLD_DEFAULT, name);
   if (result)
     *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;

@@ -1,18 +1,11 @@
-"""What the launcher settles and advises before a job starts."""
+"""What the launcher advises before a job starts."""
 
 import shlex
 from pathlib import Path
 
 from pytorch_mpi.cluster import hostfile
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.jobs import file_checks, preparation
-
-
-def test_only_a_mix_of_jetsons_and_other_hosts_is_told_to_replace_nccl():
-    name = "PYTORCH_MPI_REPLACES"
-    assert preparation.agree_on_nccl([True, False], {"X": "1"}) == {name: "nccl"}
-    assert preparation.agree_on_nccl([True, False], {name: "none"}) == {}
-    assert preparation.agree_on_nccl([False, False], {}) == {}
+from pytorch_mpi.jobs import file_checks
 
 
 def test_the_advice_to_copy_keeps_a_path_whole_and_leaves_keys_alone():

@@ -86,7 +86,7 @@ def _patches() -> Iterator[Patch]:
     sequence_number = _asking_ours_first(dist.ProcessGroup._get_sequence_number_for_group)
     yield Patch(dist.ProcessGroup, "_get_sequence_number_for_group", sequence_number)
     ddp = torch.nn.parallel.DistributedDataParallel
-    yield Patch(ddp, "_check_comm_hook", wrap(ddp._check_comm_hook, _check_comm_hook))
+    yield Patch(ddp, "register_comm_hook", wrap(ddp.register_comm_hook, _register_comm_hook))
 
 
 def _prepare_for_exit() -> None:
@@ -96,11 +96,15 @@ def _prepare_for_exit() -> None:
 
 
 def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
-    from pytorch_mpi.torch import joining
+    from pytorch_mpi.torch import joining, nccl_agreement
 
     call["backend"] = replacement.default_backend(call)
     if dist.is_initialized():
         return proceed()
+    if call["timeout"] is not None:
+        dist.distributed_c10d._check_valid_timeout(call["timeout"])
+    if replacement.names_nccl(call["backend"]):
+        nccl_agreement.for_default_group(call)
     carrier = replacement.translate(call["backend"])
     if "mpi" not in backends_in(carrier or call["backend"]):
         result = proceed()
@@ -110,7 +114,6 @@ def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
 
     if call["timeout"] is None:
         call["timeout"] = dist.default_pg_timeout
-    dist.distributed_c10d._check_valid_timeout(call["timeout"])
     here, store = joining.for_default_group(call, is_replacement=bool(carrier))
     call.update(rank=here.rank, world_size=here.size, store=store, init_method=None)
     if backends_in(call["backend"]) == {"mpi"}:
@@ -119,9 +122,12 @@ def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
 
 
 def _new_group(proceed: Proceed, call: Arguments) -> Any:
-    from pytorch_mpi.torch import joining
+    from pytorch_mpi.torch import joining, nccl_agreement
 
     backend = call["backend"] or dist.get_backend()
+    is_first = replacement.names_nccl(backend) and not replacement.names_nccl(dist.get_backend())
+    if is_first and not call["use_local_synchronization"]:
+        nccl_agreement.for_later_group()
     if call["use_local_synchronization"] and backends_in(backend) == {"mpi"}:
         call["backend"] = _ORDINARY_SPELLING
     if replacement.translate(backend):
@@ -257,17 +263,11 @@ def _asking_ours_first(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _check_comm_hook(proceed: Proceed, call: Arguments) -> Any:
-    if not any(map(_is_ours, _backends_of(call["self"].process_group))):
-        return proceed()
-    from pytorch_mpi.torch.patches import quantization_hooks
+def _register_comm_hook(proceed: Proceed, call: Arguments) -> Any:
+    if any(map(_is_ours, _backends_of(call["self"].process_group))):
+        from pytorch_mpi.torch.patches import ddp_hooks
 
-    quantization_hooks.adapt()
-    # PyTorch knows its bfloat16 hooks by name, and refuses them wherever NCCL is missing.
-    hook = call["hook"]
-    if getattr(hook, "__name__", "").startswith("bf16_compress"):
-        call["hook"] = functools.update_wrapper(functools.partial(hook), hook)
-        call["hook"].__name__ = "hook"
+        call["hook"] = ddp_hooks.adapt(call["hook"], call["state"])
     return proceed()
 
 

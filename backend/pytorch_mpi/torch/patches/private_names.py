@@ -26,7 +26,7 @@ _NEEDED = {
     "distributed.ProcessGroup._end_coalescing": "",
     "distributed.ProcessGroup._get_backend": "",
     "distributed.ProcessGroup._get_sequence_number_for_group": "",
-    "nn.parallel.DistributedDataParallel._check_comm_hook": "self hook",
+    "nn.parallel.DistributedDataParallel.register_comm_hook": "self state hook",
     "_C._distributed_c10d.Backend.Options": "",
     "_C._get_accelerator": "",
     "_C.Future.add_done_callback": "",

@@ -13,6 +13,8 @@ from pytorch_mpi.torch.patches.patching import Arguments, Patch
 _HAS_NCCL = dist.is_available() and dist.is_nccl_available()
 
 _announced: set[str] = set()
+# What own_fault() has returned on the job's ranks, as far as this one knows.
+faults_heard: list[str] = []
 
 
 class NamedBackends(NamedTuple):
@@ -53,6 +55,15 @@ def translate(backend: str | None) -> str | None:
     if parts == named:
         return None
     return "mpi" if {name for *_, name in parts} == {"mpi"} else ",".join(map("".join, parts))
+
+
+def names_nccl(backend: str | None) -> bool:
+    return any(_family(name) == "nccl" for *_, name in _parts(backend))
+
+
+def own_fault() -> str | None:
+    """Tell the other ranks why this one will not use NCCL, if it will not."""
+    return (reason := _own_reason("nccl")) and f"on {os.uname().nodename}, {reason}"
 
 
 def announce(backend: str | None, rank: int) -> None:
@@ -104,10 +115,16 @@ def _family(name: str) -> str:
 
 def _reason(name: str) -> str | None:
     """Say why ours is used for that backend, if it is."""
+    reason = _own_reason(name)
+    is_open = _family(name) == "nccl" and settings.replaces() is None
+    return reason or (faults_heard[0] if is_open and faults_heard else None)
+
+
+def _own_reason(name: str) -> str | None:
     if (chosen := settings.replaces()) is not None:
         return "PYTORCH_MPI_REPLACES asks for that" if _family(name) in chosen else None
     if _family(name) != "nccl":
         return None
     if not _HAS_NCCL:
         return "this PyTorch has no NCCL"
-    return "NCCL does not work on a Jetson" if jetson.is_jetson() else None
+    return "NCCL does not work on this Jetson" if jetson.fails_nccl() else None
