@@ -34,9 +34,8 @@ def pools():
     pools.close()
 
 
-@pytest.fixture(scope="session")
-def cuda_runtime():
-    if stand_in.is_needed:
+def pytest_runtest_setup(item):
+    if stand_in.is_needed and item.get_closest_marker("cuda"):
         stand_in.build()
 
 

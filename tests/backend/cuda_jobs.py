@@ -15,7 +15,6 @@ MIB = 1 << 18  # In float32 elements.
 marks = [
     pytest.mark.cuda,
     pytest.mark.skipif(not torch.version.cuda, reason="this PyTorch was built without CUDA"),
-    pytest.mark.usefixtures("cuda_runtime"),
 ]
 
 

@@ -36,10 +36,6 @@ required = pytest.mark.skipif(not is_needed, reason="it looks inside the stand-i
 
 
 def _compile(folder, library, *options):
-    """Start the compiler, unless the library is up to date."""
-    sources = [*folder.glob("*.cpp"), *SOURCES.glob("*.hpp")]
-    if library.exists() and all(s.stat().st_mtime < library.stat().st_mtime for s in sources):
-        return None
     library.parent.mkdir(parents=True, exist_ok=True)
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-Wall", "-shared", "-fPIC", "-pthread"]
     command += [*folder.glob("*.cpp"), *options, f"-Wl,-soname,{library.name}", "-o", library]
@@ -48,6 +44,10 @@ def _compile(folder, library, *options):
 
 @functools.cache
 def build():
+    entry_points = BUILD / "stand_in_kernels-0.dist-info/entry_points.txt"  # It is written last.
+    changed = max(source.stat().st_mtime for source in SOURCES.rglob("*.*"))
+    if entry_points.exists() and entry_points.stat().st_mtime > changed:
+        return
     package = Path(torch.__file__).parent
     headers = [
         Path(sys.prefix, "targets/x86_64-linux/include"),
@@ -65,15 +65,13 @@ def build():
         _compile(SOURCES / "kernels", BUILD / "libkernels.so", *includes, *for_torch),
         _compile(SOURCES / "nvml", NVML / "libnvidia-ml.so.1"),
     ]
-    statuses = [compiler.wait() for compiler in compilers if compiler]
+    statuses = [compiler.wait() for compiler in compilers]
     assert not any(statuses)
     # With BUILD on its path, `import torch` finds the kernels as it finds our backend.
     shutil.copy(SOURCES / "kernels/stand_in_kernels.py", BUILD)
-    metadata = BUILD / "stand_in_kernels-0.dist-info"
-    metadata.mkdir(exist_ok=True)
-    (metadata / "METADATA").write_text("Name: stand-in-kernels\nVersion: 0\n")
-    entry_point = "[torch.backends]\nstand_in = stand_in_kernels:install\n"
-    (metadata / "entry_points.txt").write_text(entry_point)
+    entry_points.parent.mkdir(exist_ok=True)
+    entry_points.with_name("METADATA").write_text("Name: stand-in-kernels\nVersion: 0\n")
+    entry_points.write_text("[torch.backends]\nstand_in = stand_in_kernels:install\n")
 
 
 def _call(name, *arguments):

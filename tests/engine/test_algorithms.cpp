@@ -40,7 +40,7 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
 
 TEST_CASE("between machines, a device's pieces leave from the window and arrive in it") {
   for (const Subject& subject : subjects_for(4)) {
-    if (subject.algorithm != algorithms::all_gather_by_ring) continue;
+    if (subject.name != std::string("all_gather by ring")) continue;
     // With three on a machine, rank 2 talks only to rank 0.
     for (const int ranks_on_a_machine : {1, 3}) {
       Job job(4, Path::kNetwork, 1);
