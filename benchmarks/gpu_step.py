@@ -1,10 +1,11 @@
 """Times a training step of a small transformer on a GPU, with DDP and with FSDP2, beside Gloo.
 
-Usage: pytorch-mpi run --hostfile HOSTS benchmarks/gpu_step.py
+Usage: pytorch-mpi run --hostfile HOSTS benchmarks/gpu_step.py [SEQUENCES TOKENS]
 """
 
 import copy
 import statistics
+import sys
 from functools import partial
 
 import torch
@@ -18,7 +19,7 @@ from pytorch_mpi.bench.timing import time_interleaved
 from pytorch_mpi.torch import cuda_startup
 
 WIDTH, HEADS, LAYERS = 512, 8, 8  # 25.2 million parameters.
-SEQUENCES, TOKENS = 32, 512
+SEQUENCES, TOKENS = map(int, sys.argv[1:] or (32, 512))
 SAMPLES, SECONDS_PER_SAMPLE = 5, 0.3
 
 

@@ -33,7 +33,8 @@ def run_guide(folder, wait, where, name, *arguments):
         (folder / way).mkdir(exist_ok=True)
     variables = cuda_jobs.variables(wait, PYTORCH_MPI_REPLACES="nccl", PYTORCH_MPI_LOG=1)
     variables |= {"HF_HUB_OFFLINE": 1, "CUDA_VISIBLE_DEVICES": 0, "TRITON_CACHE_DIR": folder}
-    command = ["env", "-C", folder / "alone", sys.executable, script, *arguments]
+    python = jobs.torchrun(1) if name == "zero.py" else [sys.executable]  # DeepSpeed wants a rank.
+    command = ["env", "-C", folder / "alone", *python, script, *arguments]
     alone = jobs.finish(jobs.start(command, **variables)).succeeded()
 
     # Each worker has a torchrun of its own, so that both have the local rank 0.

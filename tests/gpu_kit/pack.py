@@ -21,6 +21,8 @@ KIT = Path("build/gpu-kit.tar.xz")
 MOST_BYTES = 50 << 20
 SOURCES = [
     "backend",
+    "benchmarks/gpu_step.py",
+    "benchmarks/training.py",
     "tests/backend",
     "tests/figures.py",
     "tests/skips.py",

@@ -2,12 +2,13 @@
 # Usage: run.sh [RESULTS]
 # Builds the backend for the PyTorch of $PYTHON, and checks and times it on the GPU. It needs no
 # network, and installs nothing outside the kit. Without a GPU it uses the stand-in CUDA runtime.
+# The most important steps come first, and it ends after $LIMIT seconds at the latest.
 set -euo pipefail
 
 kit=$(cd "$(dirname "$0")" && pwd)
 mkdir -p "${1:-$kit/results}"
 results=$(cd "${1:-$kit/results}" && pwd)
-python=${PYTHON:-python3}
+python=${PYTHON:-python3} limit=${LIMIT:-540}
 cd "$kit"
 
 export OPAL_PREFIX=$kit/mpi PRTE_PREFIX=$kit/mpi PMIX_PREFIX=$kit/mpi MPI_HOME=$kit/mpi ZSTD_ROOT=$kit/mpi
@@ -23,12 +24,14 @@ END
 export PATH=$kit/env/bin:$kit/mpi/bin:$PATH
 
 failed=()
+rm -f "$results/summary.txt"
 step() {
-  local name=$1 started=$SECONDS
+  local name=$1 started=$SECONDS verdict=passed
   shift
-  # Whatever hangs, the script ends within eight minutes. Interrupted, pytest still reports.
-  timeout --signal=INT --kill-after=15 "$((SECONDS < 460 ? 460 - SECONDS : 1))" "$@" >"$results/$name" || failed+=("$name")
-  echo "$name: $((SECONDS - started)) s"
+  # Interrupted, pytest still reports.
+  timeout --signal=INT --kill-after=15 "$((SECONDS < limit ? limit - SECONDS : 1))" "$@" \
+    >"$results/$name" || { failed+=("$name") && verdict=FAILED; }
+  echo "$name: $verdict in $((SECONDS - started)) s" | tee -a "$results/summary.txt"
 }
 
 step build.txt python -m pip install --no-index --no-deps --no-build-isolation --force-reinstall \
@@ -39,26 +42,38 @@ if ((${#failed[@]})); then
 fi
 
 mapfile -t stand_in < <(python tests/backend/stand_in.py)
+batch=(32 512)
 if ((${#stand_in[@]})); then
+  batch=(1 4)
   echo "PyTorch finds no GPU. These results are the stand-in's, and its times mean nothing." |
     tee "$results/no-gpu.txt"
 fi
 
-step doctor.json pytorch-mpi doctor --gpu --json --timeout 60 "${stand_in[@]/#/--env=}"
+# The doctor runs by itself, and the other tests that are left out need namespaces.
+left_out='doctor or across_hosts or as_slow_as_the_link or nccl_choice'
+# Most of a test's time goes into starting its ranks, so several run at once where there are cores.
+workers=$(($(nproc) / 3))
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+run_tests() {
+  step "$1.txt" python -m pytest "${@:2}" -v -m cuda -k "not ($left_out)" \
+    -p xdist --dist worksteal -n $((workers < 6 ? workers : 6))
+  tail -n 1 "$results/$1.txt"
+}
+
+run_tests training tests/backend/test_cuda_{training,memory}.py
+step doctor.json pytorch-mpi doctor --gpu --json --timeout 90 "${stand_in[@]/#/--env=}"
+for wait in host stream; do
+  step "step-$wait.txt" pytorch-mpi run -n 2 --env "PYTORCH_MPI_DEVICE_WAIT=$wait" \
+    "${stand_in[@]/#/--env=}" benchmarks/gpu_step.py "${batch[@]}"
+  cat "$results/step-$wait.txt"
+done
+run_tests calls tests/backend/test_cuda_{values,streams,messages,as_nccl,failures,startup,staging}.py
+run_tests libraries tests/backend/test_{training,cuda_libraries}.py
 for way in mpi:host mpi:stream gloo:host; do
   step "bench-${way/:/-}.json" timeout 40 pytorch-mpi bench -n 2 --device cuda --backend "${way%:*}" \
     --operations all_reduce,broadcast --sizes 4,64K,1M,25M --samples 3 --json \
     --env "PYTORCH_MPI_DEVICE_WAIT=${way#*:}" "${stand_in[@]/#/--env=}"
 done
-
-# The doctor has just run, and the other tests that are left out need namespaces.
-# Most of a test's time goes into starting its ranks, so several run at once where there are cores.
-workers=$(($(nproc) / 3))
-export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
-step tests.txt python -m pytest tests/backend/test_{cuda_*,training}.py -v -m cuda \
-  -p xdist --dist worksteal -n $((workers < 6 ? workers : 6)) \
-  -k 'not doctor and not across_hosts and not as_slow_as_the_link and not on_a_jetson'
-tail -n 1 "$results/tests.txt"
 
 echo "$SECONDS s in all. The results are in $results."
 if ((${#failed[@]})); then

@@ -134,8 +134,8 @@ class Rendezvous:
         absent = [rank for rank in ranks if not self._read(f"{job}/greeting/{rank}")]
         listed = ", ".join(map(str, absent[:8] or [otherwise])) + ", ..." * (len(absent) > 8)
         return (
-            f"rank {listed}. Every worker must make this call, with the same backend. If the hosts "
-            "differ in whether NCCL works, set PYTORCH_MPI_REPLACES=nccl on all of them"
+            f"rank {listed}. Every worker must make this call, with the same backend and the same "
+            "PYTORCH_MPI_REPLACES"
         )
 
     def _line(self, sender: int, receiver: int) -> str:

@@ -1,5 +1,5 @@
-// What CUDA refuses while a graph is captured, as cuda.h has it at cuThreadExchangeStreamCaptureMode
-// and driver_types.h at the errors. The graphs stay empty.
+// What CUDA refuses while a graph is captured, as cuda.h has it at
+// cuThreadExchangeStreamCaptureMode and driver_types.h at the errors. The graphs stay empty.
 #pragma once
 
 #include <driver_types.h>

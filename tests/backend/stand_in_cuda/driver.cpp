@@ -43,6 +43,9 @@ CUresult cuGetErrorString(CUresult, const char** text) {
 
 // Devices and contexts
 
+CUresult cuInit(unsigned) {
+  return CUDA_SUCCESS;
+}
 CUresult cuDeviceGetCount(int* count) {
   return give(count, kDevices);
 }
@@ -193,26 +196,43 @@ CUresult cuEventQuery(CUevent event) {
 
 }  // extern "C"
 
-// PyTorch and Open MPI's plug-in insist on these, and do without what they offer.
+// PyTorch and the plug-ins of Open MPI and UCX insist on these, and do without what they offer.
 #define UNSUPPORTED(name)                   \
   CUresult unsupported_##name() asm(#name); \
   CUresult unsupported_##name() {           \
     return CUDA_ERROR_NOT_SUPPORTED;        \
   }
 
+UNSUPPORTED(cuCtxGetId)
 UNSUPPORTED(cuDeviceCanAccessPeer)
+UNSUPPORTED(cuDeviceGetName)
 UNSUPPORTED(cuDeviceGetPCIBusId)
+UNSUPPORTED(cuDeviceGetUuid)
+UNSUPPORTED(cuDevicePrimaryCtxRelease_v2)
+UNSUPPORTED(cuDeviceTotalMem_v2)
+UNSUPPORTED(cuGetProcAddress_v2)
 UNSUPPORTED(cuIpcCloseMemHandle)
 UNSUPPORTED(cuIpcGetEventHandle)
 UNSUPPORTED(cuIpcGetMemHandle)
 UNSUPPORTED(cuIpcOpenMemHandle_v2)
+UNSUPPORTED(cuMemAllocManaged)
 UNSUPPORTED(cuMemAlloc_v2)
 UNSUPPORTED(cuMemExportToShareableHandle)
 UNSUPPORTED(cuMemFree_v2)
 UNSUPPORTED(cuMemGetAccess)
 UNSUPPORTED(cuMemGetAllocationPropertiesFromHandle)
 UNSUPPORTED(cuMemImportFromShareableHandle)
+UNSUPPORTED(cuMemPoolDestroy)
+UNSUPPORTED(cuMemPoolExportPointer)
+UNSUPPORTED(cuMemPoolExportToShareableHandle)
 UNSUPPORTED(cuMemPoolGetAccess)
-UNSUPPORTED(cuMemsetD32Async)
+UNSUPPORTED(cuMemPoolImportFromShareableHandle)
+UNSUPPORTED(cuMemPoolImportPointer)
+UNSUPPORTED(cuMemPoolSetAccess)
+UNSUPPORTED(cuMemRangeGetAttribute)
 UNSUPPORTED(cuMemRetainAllocationHandle)
+UNSUPPORTED(cuMemcpyDtoDAsync_v2)
+UNSUPPORTED(cuMemcpyHtoD_v2)
+UNSUPPORTED(cuMemsetD32Async)
 UNSUPPORTED(cuPointerSetAttribute)
+UNSUPPORTED(cuStreamAddCallback)

@@ -39,7 +39,8 @@ std::optional<Piece> Copies::to_send(Span span) const {
   return Piece{span, window_owner_};
 }
 
-HostDrivenCopies::HostDrivenCopies(CopyPlan plan, std::shared_ptr<std::byte> window, DeviceMemory& device)
+HostDrivenCopies::HostDrivenCopies(CopyPlan plan, std::shared_ptr<std::byte> window,
+                                   DeviceMemory& device)
     : Copies(std::move(plan), std::move(window)), device_(device) {
   allow(0);
   if (plan_.own_input.size) own_copy_ = device.start_copy(plan_.own_output, plan_.own_input);

@@ -17,8 +17,8 @@ class Copies {
   bool bring(algorithms::Step& step);
   // Call when that step has been taken.
   void step_is_taken();
-  // These two save the host a copy, where they can. A transport may keep their pieces after a failure.
-  // The place in the window of that message of the call, if that is free already.
+  // These two save the host a copy, where they can. A transport may keep their pieces after a
+  // failure. The place in the window of that message of the call, if that is free already.
   std::optional<Piece> room_for(int peer, size_t message, size_t bytes);
   // A span that bring() has given, as a piece that stays as it is until it has been sent.
   std::optional<Piece> to_send(Span span) const;

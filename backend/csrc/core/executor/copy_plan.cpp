@@ -20,7 +20,7 @@ struct Block {
   size_t last_use = 0;
   size_t last_write = 0;
   size_t sent_after = 0;  // The transport no longer reads it after so many uses.
-  size_t copy = 0;  // Its index among the downloads, or among the uploads.
+  size_t copy = 0;        // Its index among the downloads, or among the uploads.
   size_t slot = 0;
   const Block* predecessor = nullptr;  // In that slot.
 
@@ -233,7 +233,8 @@ void list_copies(const Blocks& blocks, Direction& down, Direction& up, CopyPlan&
 
 }  // namespace
 
-CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes, bool sends_in_place) {
+CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes,
+                     bool sends_in_place) {
   // The more peers there are, the more blocks are in use at once, and the shorter they must be.
   for (size_t least_bytes = window_bytes / kBlocksInWindow;; least_bytes /= 2) {
     CopyPlan plan;
@@ -244,7 +245,8 @@ CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_
     const size_t needed = down.bytes() + up.bytes();
     // A quarter of the window is for the copies that are under way.
     if (needed > window_bytes / 4 * 3 && least_bytes > schedule.piece_bytes) continue;
-    if (needed > window_bytes && sends_in_place) return plan_copies(call, schedule, rank, window_bytes);
+    if (needed > window_bytes && sends_in_place)
+      return plan_copies(call, schedule, rank, window_bytes);
 
     const size_t spare = window_bytes - std::min(needed, window_bytes);
     const size_t more = spare / std::max<size_t>(1, down.slot_bytes + up.slot_bytes);

@@ -2,7 +2,8 @@
 
 namespace pytorch_mpi {
 
-QueuedCopies::QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window, std::shared_ptr<Counters> counters)
+QueuedCopies::QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window,
+                           std::shared_ptr<Counters> counters)
     : Copies(std::move(plan), std::move(window)),
       counters_(std::move(counters)),
       start_(counters_->when_all_is_done) {

@@ -39,7 +39,8 @@ struct Counters {
 // would take those bytes for the message.
 class QueuedCopies final : public Copies {
  public:
-  QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window, std::shared_ptr<Counters> counters);
+  QueuedCopies(CopyPlan plan, std::shared_ptr<std::byte> window,
+               std::shared_ptr<Counters> counters);
 
   // Call once another thread has the steps: CUDA may make this wait until they are taken.
   // Afterwards the main stream is behind all the copies.

@@ -52,7 +52,8 @@ void keep_memory_for(c10::Stream stream, at::TensorList tensors) {
 
 void keep_memory_for(c10::Stream stream, const c10::Storage& storage) {
   const c10::DeviceGuard on_device(stream.device());
-  c10::impl::VirtualGuardImpl(stream.device_type()).recordDataPtrOnStream(storage.data_ptr(), stream);
+  c10::impl::VirtualGuardImpl(stream.device_type())
+      .recordDataPtrOnStream(storage.data_ptr(), stream);
 }
 
 Workspace::Workspace(c10::Device device) : main(new_stream(device)), uploads(new_stream(device)) {}

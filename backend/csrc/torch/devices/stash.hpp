@@ -1,8 +1,8 @@
 // Keeps the memory of a call that a stream waits for from being reused too soon.
 //
 // recordStream would do so until the GPU has ended the call, while the host runs ahead and
-// allocates more: https://github.com/pytorch/pytorch/issues/111431. But once the caller's stream has
-// been told to wait for the call, whatever it does with that memory comes afterwards anyway.
+// allocates more: https://github.com/pytorch/pytorch/issues/111431. But once the caller's stream
+// has been told to wait for the call, whatever it does with that memory comes afterwards anyway.
 #pragma once
 
 #include "torch/devices/device.hpp"

@@ -1,8 +1,8 @@
 // PyTorch's CUDA operators, computed by its CPU operators on the stand-in's streams.
 //
 // An operator is *rehearsed* on zeros, which checks its arguments and gives its results' shapes.
-// Then it is queued like a kernel: with the addresses of its operands, and no claim on their memory.
-// So a missing wait, or memory that is reused too soon, gives wrong numbers.
+// Then it is queued like a kernel: with the addresses of its operands, and no claim on their
+// memory. So a missing wait, or memory that is reused too soon, gives wrong numbers.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -108,7 +108,8 @@ c10::Device device_of(const OperatorHandle& op, const Stack& stack) {
   }
   TORCH_CHECK(!has_host_operand || op.schema().name().starts_with("aten::_foreach"),
               "Expected all tensors to be on the same device, in ", op.schema().name());
-  return found && found->has_index() ? *found : c10::Device(c10::kCUDA, c10::cuda::current_device());
+  return found && found->has_index() ? *found
+                                     : c10::Device(c10::kCUDA, c10::cuda::current_device());
 }
 
 // CUDA's kernels for these make the host wait too, since it must learn a size or a value.
@@ -194,8 +195,8 @@ Tensor& copy(Tensor& to, const Tensor& given, bool non_blocking) {
   if (to.numel() == 0) return to;
   const Tensor from = given.expand(to.sizes());
   const c10::cuda::CUDAGuard on_device((to.is_cuda() ? to : from).device());
-  const bool are_alike = to.dtype() == from.dtype() && to.is_conj() == from.is_conj() &&
-                         to.is_neg() == from.is_neg();
+  const bool are_alike =
+      to.dtype() == from.dtype() && to.is_conj() == from.is_conj() && to.is_neg() == from.is_neg();
   const bool are_dense = (to.is_contiguous() && from.is_contiguous()) ||
                          (to.is_non_overlapping_and_dense() && to.strides() == from.strides());
   if (are_alike && are_dense) return at::native::copy_(to, from, non_blocking);
@@ -210,8 +211,9 @@ Tensor& copy(Tensor& to, const Tensor& given, bool non_blocking) {
 
 // These only make or describe tensors, or copy one element, and need no kernel.
 bool needs_no_kernel(const c10::FunctionSchema& schema) {
-  for (const char* name : {"empty", "set_", "resize_", "_resize_output", "record_stream", "is_pinned",
-                           "is_set_to", "_pin_memory", "_local_scalar_dense", "_efficientzero"}) {
+  for (const char* name :
+       {"empty", "set_", "resize_", "_resize_output", "record_stream", "is_pinned", "is_set_to",
+        "_pin_memory", "_local_scalar_dense", "_efficientzero"}) {
     if (schema.name().starts_with(std::string("aten::") + name)) return true;
   }
   return std::any_of(schema.returns().begin(), schema.returns().end(), [](const auto& result) {
@@ -229,14 +231,15 @@ struct WithoutWarnings : c10::WarningHandler {
 extern "C" void stand_in_replace_kernels(const char* left_out) {
   WithoutWarnings handler;  // Of replacing kernels.
   const c10::WarningUtils::WarningHandlerGuard quietly(&handler);
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA,
-                                      __FILE__, __LINE__);
+  auto& library =
+      *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__);
   library.impl("copy_", copy);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getRegistrationsForDispatchKey(c10::DispatchKey::CUDA)) {
     const std::optional<OperatorHandle> op = dispatcher.findSchema(name);
     const std::string text = c10::toString(name);
-    if (!op || !text.starts_with("aten::") || text == "aten::copy_" || needs_no_kernel(op->schema()))
+    if (!op || !text.starts_with("aten::") || text == "aten::copy_" ||
+        needs_no_kernel(op->schema()))
       continue;
     if (!std::strstr(left_out, (" " + text + " ").c_str()))
       library.impl(text.c_str(), torch::CppFunction::makeFromBoxedFunction<compute>());

@@ -17,6 +17,9 @@ int nvmlInit() {
 int nvmlInit_v2() {
   return kSuccess;
 }
+const char* nvmlErrorString(int) {
+  return "an error of the stand-in";
+}
 int nvmlShutdown() {
   return kSuccess;
 }
