@@ -57,12 +57,13 @@ def build():
         Path(sys.prefix, "include"),
     ]
     includes = [f"-isystem{folder}" for folder in headers]
-    for_torch = [f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
-    for_torch += [f"-L{package}/lib", f"-L{sys.prefix}/lib"]
+    # The runtime shares its objects with the kernels, and so needs PyTorch's ABI too.
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    for_torch = [f"-L{package}/lib", f"-L{sys.prefix}/lib"]
     for_torch += ["-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"]
     compilers = [
-        _compile(SOURCES, LIBRARY, "-O1", *includes, "-ldl"),
-        _compile(SOURCES / "kernels", BUILD / "libkernels.so", *includes, *for_torch),
+        _compile(SOURCES, LIBRARY, "-O1", abi, *includes, "-ldl"),
+        _compile(SOURCES / "kernels", BUILD / "libkernels.so", abi, *includes, *for_torch),
         _compile(SOURCES / "nvml", NVML / "libnvidia-ml.so.1"),
     ]
     statuses = [compiler.wait() for compiler in compilers]

@@ -64,7 +64,11 @@ def test_a_gloo_group_connects_where_each_hosts_name_is_on_loopback(cluster):
 import torch, torch.distributed as dist
 dist.init_process_group("nccl")
 total = torch.ones(1)
-dist.all_reduce(total, group=dist.new_group(backend="gloo"))
+gloo = dist.new_group(backend="gloo")
+dist.all_reduce(total, group=gloo)
+# Otherwise Gloo's thread can let go of the tensor while Python exits, and abort.
+dist.destroy_process_group(gloo)
+del gloo
 print(total.item())
 """
     command = ["--no-python", cluster.prefix / "bin/python", "-c", source]
