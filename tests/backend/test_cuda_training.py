@@ -84,7 +84,7 @@ class Scale(nn.Module):
 
 def parallel(model, tool):
     if tool == "DDP":
-        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1, init_sync=False)
+        return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     from torch.distributed.fsdp import fully_shard
 
     for module in (*model, model):

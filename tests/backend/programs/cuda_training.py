@@ -128,7 +128,9 @@ def pipeline():
 
     own, rank = part(make_model()).cuda(), dist.get_rank()
     stage = PipelineStage(own, rank, 2, torch.device("cuda:0"))
-    schedule, optimizer = Schedule1F1B(stage, 4, nn.functional.mse_loss), sgd(own.parameters())
+    share = 1 / 4 if torch.__version__ < "2.7" else 1  # Later ones average the microbatches.
+    schedule = Schedule1F1B(stage, 4, lambda *pair: share * nn.functional.mse_loss(*pair))
+    optimizer = sgd(own.parameters())
     for batch in batches("cuda"):
         optimizer.zero_grad()
         schedule.step(target=batch) if rank else schedule.step(batch)
