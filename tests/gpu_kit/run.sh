@@ -13,6 +13,8 @@ cd "$kit"
 
 export OPAL_PREFIX=$kit/mpi PRTE_PREFIX=$kit/mpi PMIX_PREFIX=$kit/mpi MPI_HOME=$kit/mpi ZSTD_ROOT=$kit/mpi
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 CMAKE_GENERATOR=Ninja
+# Otherwise a conda Python would bring its own linker, which does not fit the system's libraries.
+export CXX=${CXX:-c++}
 
 # An environment that sees the machine's packages first, and then the kit's.
 "$python" -m venv --without-pip env
