@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 NETWORK = "PYTORCH_MPI_NETWORK"
+# The launcher sets it if only some hosts are Jetsons.
+MIXED_HOSTS = "PYTORCH_MPI_MIXED_HOSTS"
 _DEFAULT_CHUNK_BYTES = 512 << 10
 _CHUNK_BYTES_RANGE = range(16, (1 << 30) + 1)
 

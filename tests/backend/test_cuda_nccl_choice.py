@@ -102,7 +102,7 @@ def test_a_host_without_our_backend_does_not_stop_a_job_on_nccl(tmp_path):
     assert "rank 0 keeps NCCL, although some rank has not said" in errors
 
 
-def test_an_orin_that_comes_after_the_decision_says_what_to_set(tmp_path):
+def test_an_orin_that_comes_after_the_decision_raises_and_the_next_try_agrees(tmp_path):
     source = """
     import pytest
     from pytorch_mpi.torch import nccl_agreement
@@ -112,12 +112,18 @@ def test_an_orin_that_comes_after_the_decision_says_what_to_set(tmp_path):
         store.wait(["decided"])
         with pytest.raises(RuntimeError, match="Set PYTORCH_MPI_REPLACES=nccl on every host"):
             dist.init_process_group("nccl")
+        store.set("refused", "yes")
     else:
         dist.init_process_group("nccl")
         report(dist.group.WORLD)
         store.set("decided", "yes")
+        store.wait(["refused"])
+        dist.destroy_process_group()
+    dist.init_process_group("nccl")  # On the same store, as after a restart.
+    report(dist.group.WORLD)
     """
-    assert run_on_boards(tmp_path, "thor,orin", "torchrun", source)[0] == ["nccl 1"]
+    said, _ = run_on_boards(tmp_path, "thor,orin", "torchrun", source)
+    assert said == ["nccl 1", "mpi 2", "mpi 2"]
 
 
 def test_an_orin_takes_every_spelling_of_nccl_with_its_options(tmp_path):

@@ -156,3 +156,25 @@ def test_across_hosts_whose_link_is_fast_enough_for_long_pieces(tmp_path, wait):
     outcome = run_on_hosts(tmp_path, source, "123", **variables, **cuda_jobs.LATE)
     assert outcome.lines == ["True"] * 3
     assert max(map(int, re.findall(r"in pieces of up to (\d+)", outcome.stderr))) > 64 << 10
+
+
+def test_across_hosts_a_piece_stays_in_the_window_until_ucx_has_read_it(tmp_path):
+    """UCX reads the first piece only once the receiver comes. The zeros shrink, and go at once."""
+    source = """
+        if "lan" not in os.listdir("/sys/class/net"):  # UCX looks for the host's interfaces there.
+            line = 'mount -t sysfs none /sys && exec "$@"'
+            os.execlp("unshare", "unshare", "--mount", "sh", "-c", line, "-", *sys.orig_argv)
+        dist.init_process_group("mpi")
+        torch.manual_seed(0)
+        values = torch.zeros(80 << 20, dtype=torch.uint8)
+        values[: 512 << 10].random_()
+        tensor = torch.ones_like(values).cuda() if dist.get_rank() else values.cuda()
+        dist.barrier()
+        time.sleep(dist.get_rank())
+        dist.broadcast(tensor, 0)
+        say(tensor.cpu().equal(values))
+    """
+    variables = cuda_jobs.variables("host", PYTORCH_MPI_COMPRESSION="lossless", OMPI_MCA_pml="ucx")
+    variables |= {"OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any"}
+    variables |= {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lan", "UCX_RNDV_THRESH": "16k"}
+    assert run_on_hosts(tmp_path, source, "12", **variables).lines == ["True"] * 2

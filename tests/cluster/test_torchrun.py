@@ -138,3 +138,19 @@ def test_nothing_outlives_workers_that_are_killed_behind_a_cut_link(cluster):
         assert_nothing_is_left(cluster)
     for job in jobs:
         finish(job)
+
+
+def test_where_only_some_hosts_are_jetsons_all_of_them_name_nccl(cluster, node1):
+    """Otherwise one whose PyTorch has none would take Gloo, and the others would wait for it."""
+    source = """
+import os, torch.distributed as dist
+dist.init_process_group("nccl" if dist.is_nccl_available() else "gloo")
+os.write(1, f"{dist.get_backend()} {dist.group.WORLD.name()}\\n".encode())
+dist.destroy_process_group()
+"""
+    cluster.write("falling_back.py", source)
+    words = ["run", "--hostfile", cluster.write("two", "node1\nnode2\n"), "falling_back.py"]
+    as_jetson = "mkdir /tmp/etc && touch /tmp/etc/nv_tegra_release && "
+    as_jetson += "mount -t overlay -o lowerdir=/tmp/etc:/etc overlay /etc"
+    with cluster.hosts[1].changed(as_jetson, "umount -l /etc && rm -r /tmp/etc"):
+        assert succeeded(node1.pytorch_mpi(*words)).stdout == "nccl mpi\n" * 2

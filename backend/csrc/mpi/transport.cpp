@@ -92,7 +92,9 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
     const Spans parts = fragments(header, sent.message.payload);
     for (const Span& part : parts) post(part, 2 * addresses_[peer] + 1, &part == &parts.back());
   }
-  if (sent.requests == 0) link.outgoing.pop_back();
+  // Behind one that is under way, a collective's message still counts for has_room().
+  const bool counts = traffic_ == Traffic::kCollectives && link.outgoing.size() > 1;
+  if (sent.requests == 0 && !counts) link.outgoing.pop_back();
 }
 
 // The marker leaves before its envelope, so that the receiver never has to wait for it.

@@ -34,6 +34,7 @@ def describe(folder: str, script: str | None) -> Machine:
         identity=identity(),
         interfaces=interfaces.find(),
         infiniband_ports=interfaces.find_infiniband(),
+        is_jetson=jetson.is_jetson(),
         ssh_addresses=os.environ.get("SSH_CONNECTION", "").split()[::2],
         gpus=count_gpus(),
         builds=_builds(),

@@ -66,6 +66,7 @@ class Machine(Record):
     # It is free, and becomes MASTER_PORT if rank 0 runs here.
     master_port: int
     master_addr: str | None
+    is_jetson: bool
     gpus: int
     builds: dict[str, str]
     temporary_folder: str

@@ -19,6 +19,7 @@ from pytorch_mpi.jobs import consistency, file_checks, survey, trials
 from pytorch_mpi.jobs.program import Program
 from pytorch_mpi.planning import command_line, placement
 from pytorch_mpi.planning.layout import Layout, NetworkOptions
+from pytorch_mpi.settings import MIXED_HOSTS
 
 _SURVEY_SECONDS = 60
 # The other hosts idle meanwhile.
@@ -116,6 +117,8 @@ def _lay_out(
         findings += of_files
     if has_faults(findings):
         return Launch(findings)
+    if len({node.machine.is_jetson for node in busy}) > 1:
+        job = job.given_also({MIXED_HOSTS: "1"})
     if cause := explain_secrets(chosen, job.variables):
         findings.append(Finding(cluster.launcher.name, "secrets", cause, "", "warning"))
     exports = []

@@ -5,6 +5,7 @@ https://github.com/open-mpi/ompi/issues/13354
 """
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 
@@ -30,7 +31,11 @@ def init_cuda_for_mpi(chosen: Settings) -> Iterator[None]:
     else:
         defaults["OMPI_MCA_btl_smcuda_exclusivity"] = "0"
         # Both would ask CUDA about our buffers, on a thread that a stream may be waiting for.
-        defaults |= {"OMPI_MCA_accelerator": "null", "UCX_TLS": "^cuda"}
+        defaults["OMPI_MCA_accelerator"] = "null"
+        if torch.version.cuda:
+            with contextlib.suppress(OSError):  # Without a driver, UCX 1.13 would warn of the name.
+                ctypes.CDLL("libcuda.so.1")
+                defaults["UCX_TLS"] = "^cuda"
     added = defaults.keys() - os.environ.keys()
     os.environ.update({name: defaults[name] for name in added})
     try:

@@ -29,9 +29,8 @@ def for_default_group(call: Arguments) -> None:
     if world.has_started() or not (fault or settings.replaces() is None):
         return
     if not joining.needs_bootstrap(call["world_size"], is_replacement=True):
-        here, in_all = (os.environ.get(f"OMPI_COMM_WORLD_{n}") for n in ("LOCAL_SIZE", "SIZE"))
-        if not fault and (here is None or here != in_all):
-            with contextlib.suppress(RuntimeError):  # NCCL does not need this MPI.
+        if not (fault or _is_one_machine()):
+            with contextlib.suppress(RuntimeError, ValueError):  # NCCL does not need this MPI.
                 world.join(timeout, call["world_size"])
         return
     try:
@@ -49,10 +48,17 @@ def for_later_group() -> None:
         _vote(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size())
 
 
+def _is_one_machine() -> bool:
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return os.environ["OMPI_COMM_WORLD_SIZE"] == os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return os.environ.get("SLURM_STEP_NUM_NODES", "1") == "1"
+
+
 def _vote(store: Any, rank: int, size: int) -> None:
     """The first decision that reaches the store stands."""
     if fault := replacement.own_fault():
         if store.compare_set(_DECISION, "", fault) == _KEEP:
+            store.set(_DECISION, fault)  # torchrun keeps the store when it restarts the job.
             raise RuntimeError(
                 f"The other ranks have gone on with NCCL, but {fault}. "
                 "Set PYTORCH_MPI_REPLACES=nccl on every host."

@@ -104,7 +104,7 @@ def claim_rank() -> None:
 def complete_from_slurm(url: str, rank: int, size: int) -> tuple[str, int, int]:
     """Plain srun gives no address. Take the step's first host, and a port by the step's number."""
     is_step = _count("SLURM_STEP_NUM_TASKS") > 1 and "SLURM_PTY_PORT" not in os.environ
-    if not is_step:
+    if not is_step or "rank=" in url:
         return url, rank, size
     if rank < 0 and "RANK" not in os.environ:
         rank = _count("SLURM_PROCID")

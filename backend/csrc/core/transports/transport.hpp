@@ -44,7 +44,7 @@ constexpr size_t backlog_of(size_t payload_bytes) {
   return payload_bytes + 512;
 }
 
-// has_room() is true only once the buffer of the message so many before is no longer read.
+// In collectives, has_room() is true only once the message so many before is no longer read.
 constexpr size_t kMessagesOutgoing = 4;
 
 struct Message {

@@ -89,6 +89,8 @@ def is_nccl_available() -> bool:
     """Check if the NCCL backend is available, or the mpi backend has taken its place."""
     # Not yet under `auto`, since a program that asks first goes on to Gloo, and must keep that.
     chosen = settings.replaces()
+    if chosen is None and settings.MIXED_HOSTS in os.environ:
+        return True  # Other hosts have NCCL, and all must name the same backend.
     return _HAS_NCCL or "nccl" in (_announced if chosen is None else chosen)
 
 
