@@ -148,7 +148,8 @@ dist.init_process_group("nccl" if dist.is_nccl_available() else "gloo")
 os.write(1, f"{dist.get_backend()} {dist.group.WORLD.name()}\\n".encode())
 dist.destroy_process_group()
 """
-    cluster.write("falling_back.py", source)
+    for host in cluster.hosts:
+        host.path("falling_back.py").write_text(source)
     words = ["run", "--hostfile", cluster.write("two", "node1\nnode2\n"), "falling_back.py"]
     as_jetson = "mkdir /tmp/etc && touch /tmp/etc/nv_tegra_release && "
     as_jetson += "mount -t overlay -o lowerdir=/tmp/etc:/etc overlay /etc"
