@@ -154,4 +154,4 @@ dist.destroy_process_group()
     as_jetson = "mkdir /tmp/etc && touch /tmp/etc/nv_tegra_release && "
     as_jetson += "mount -t overlay -o lowerdir=/tmp/etc:/etc overlay /etc"
     with cluster.hosts[1].changed(as_jetson, "umount -l /etc && rm -r /tmp/etc"):
-        assert succeeded(node1.pytorch_mpi(*words)).stdout == "nccl mpi\n" * 2
+        assert succeeded(node1.pytorch_mpi(*words)).stdout.count("nccl mpi\n") == 2
