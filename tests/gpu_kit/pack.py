@@ -23,6 +23,7 @@ SOURCES = [
     "backend",
     "benchmarks/gpu_step.py",
     "benchmarks/training.py",
+    "recipes/pytorch-mpi/tests",
     "tests/backend",
     "tests/figures.py",
     "tests/skips.py",

@@ -15,6 +15,8 @@ export OPAL_PREFIX=$kit/mpi PRTE_PREFIX=$kit/mpi PMIX_PREFIX=$kit/mpi MPI_HOME=$
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 CMAKE_GENERATOR=Ninja
 # Otherwise a conda Python would bring its own linker, which does not fit the system's libraries.
 export CXX=${CXX:-c++}
+# The kit's UCX may be for another CUDA than the machine's, and would warn that it lacks that.
+export UCX_WARN_INVALID_CONFIG=n
 
 # An environment that sees the machine's packages first, and then the kit's.
 "$python" -m venv --without-pip env
@@ -51,8 +53,8 @@ if ((${#stand_in[@]})); then
     tee "$results/no-gpu.txt"
 fi
 
-# The doctor runs by itself, and the other tests that are left out need namespaces.
-left_out='doctor or across_hosts or as_slow_as_the_link or nccl_choice'
+# The doctor runs by itself, and the other tests that are left out need namespaces or UCX's CUDA module.
+left_out='doctor or across_hosts or as_slow_as_the_link or nccl_choice or (never_asks and ucx)'
 # Most of a test's time goes into starting its ranks, so several run at once where there are cores.
 workers=$(($(nproc) / 3))
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
