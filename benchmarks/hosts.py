@@ -35,6 +35,7 @@ class Cluster(NamedTuple):
     # Of each link and of each port, as tc writes them.
     rate: str = ""
     queue: str = "128kb"
+    delay: int = 0  # In microseconds, from host to host.
 
     def unavailable_reason(self) -> str | None:
         if self.hosts == 1:
@@ -42,6 +43,8 @@ class Cluster(NamedTuple):
         probe = "ip link add type bridge && ip link add name lan type veth"
         if self.rate:
             probe += " && tc qdisc add dev lan root tbf rate 1gbit burst 70kb limit 1mb"
+        if self.delay:
+            probe += " && ip tuntap add mode tap"
         command = [*ISOLATED, "sh", "-c", probe]
         outcome = subprocess.run(command, env=_ENVIRONMENT, capture_output=True, text=True)
         if not outcome.returncode:
@@ -52,7 +55,7 @@ class Cluster(NamedTuple):
         """Return the words that make the hosts, to put before a command."""
         if self.hosts == 1:
             return []
-        shape = [f"RATE={self.rate}", f"QUEUE={self.queue}"]
+        shape = [f"RATE={self.rate}", f"QUEUE={self.queue}", f"DELAY={self.delay}"]
         return [*ISOLATED, "env", *shape, SWITCH, folder, self.hosts]
 
     def run(self, folder: Path, *program: object) -> None:

@@ -69,7 +69,9 @@ def link_speed(on_hosts: list[object]) -> float:
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     setting = SETTINGS[name]
-    cluster = setting.cluster._replace(queue=args.queue)
+    cluster = setting.cluster._replace(
+        queue=args.queue, delay=args.delay * bool(setting.cluster.rate)
+    )
     if reason := cluster.unavailable_reason():
         return {"skipped": reason}
     plan = {
@@ -88,6 +90,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     results: Json = json.loads((folder / "results").read_text())
     if cluster.rate:
         results["queue"] = cluster.queue
+        results["delay"] = cluster.delay
     if name == names.SHAPED and shutil.which("iperf3"):
         results["link_bytes_per_second"] = link_speed(cluster.on_first_host(folder))
     if plan["extras"]:

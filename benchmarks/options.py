@@ -7,6 +7,12 @@ from names import DTYPES, OPERATIONS, SETTINGS
 from pytorch_mpi.bench.options import names_from, parse_samples, parse_sizes
 
 
+def _microseconds(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 500")
+    return int(text)
+
+
 def parser_for(
     description: str | None, *parents: argparse.ArgumentParser
 ) -> argparse.ArgumentParser:
@@ -24,6 +30,13 @@ def parser_for(
     )
     parser.add_argument(
         "--queue", choices=("128kb", "4mb"), default="128kb", help="of a switch's port"
+    )
+    parser.add_argument(
+        "--delay",
+        type=_microseconds,
+        default=0,
+        metavar="MICROSECONDS",
+        help="from host to host, on links that have a rate (default: %(default)s)",
     )
     for option, choices in (("--settings", tuple(SETTINGS)), ("--operations", OPERATIONS)):
         parser.add_argument(

@@ -46,6 +46,8 @@ def _describe(setting: Json) -> list[str]:
     parts = [f"PyTorch {setting['torch']}.", _collectives(setting["collectives"])]
     if queue := setting.get("queue"):
         parts.append(f"Each port of the switch queues {queue}.")
+    if delay := setting.get("delay"):
+        parts.append(f"A packet takes {delay:,} µs from host to host.")
     if link := setting.get("link_bytes_per_second"):
         parts.append(f"iperf3, in each direction at once: {link * 8 / 1e6:.0f} Mbit/s.")
     if "training" in setting:

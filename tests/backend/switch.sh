@@ -3,6 +3,7 @@
 # Runs a command on the first of so many hosts, which are network namespaces of this machine, joined
 # by a bridge. Host N is `hostN` at 10.77.0.N, and mpirun can reach them all.
 # With $RATE, such as 400mbit, each link carries that much each way, and a port queues $QUEUE bytes.
+# With $DELAY, a packet takes so many microseconds from host to host. That needs /dev/net/tun.
 # Start it in namespaces of its own, as test_network.py does: it mounts, and leaves processes behind.
 set -eu
 folder=$1 hosts=$2
@@ -21,6 +22,12 @@ END
 chmod +x "$folder/remote-shell"
 
 ip link add switch up type bridge
+if [ "${DELAY:-0}" != 0 ]; then
+  "${CXX:-c++}" -std=c++17 -O2 -o "$folder/delay_line" "$(dirname "$0")/delay_line.cpp"
+  # shellcheck disable=SC2046
+  "$folder/delay_line" $((DELAY / 2)) $(seq "$hosts" | sed 's/.*/port& lan&/') &
+  until ip link show "lan$hosts" >/dev/null 2>&1; do kill -0 $!; done
+fi
 for number in $(seq "$hosts"); do
   unshare --net --uts sleep infinity &
   host=$! address=10.77.0.$number
@@ -32,7 +39,9 @@ for number in $(seq "$hosts"); do
     ip link set lo up
     ip link add docker0 up type veth peer name container
     ip address add 172.17.0.1/16 dev docker0"
-  ip link add "port$number" up master switch type veth peer name lan netns "$host"
+  [ "${DELAY:-0}" != 0 ] || ip link add "port$number" type veth peer name "lan$number"
+  ip link set "port$number" up master switch
+  ip link set "lan$number" netns "$host" name lan
   "$folder/remote-shell" "$address" "ip address add $address/24 dev lan; ip link set lan up"
   if [ -n "${RATE:-}" ]; then
     # The burst holds one of the kernel's largest segments. A host holds back what it cannot send yet.

@@ -151,3 +151,25 @@ def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
     crossings = statistics.median(map(float, outcome.lines)) / one_way
     assert crossings > 0.7, "the link is not limited"
     figures.report("times as long as one crossing", crossings, 1.4)
+
+
+@pytest.mark.parametrize("hosts", ["12", "123", "1122"])
+def test_a_delay_is_found_and_filled_although_the_cores_are_busy(tmp_path, hosts):
+    source = """
+        import random_cases, subprocess
+        busy = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+        dist.init_process_group("mpi")
+        busy.kill()
+        for collective in random_cases.EVERY:
+            random_cases.check(collective, dist.group.WORLD, 4, most_elements=500_000)
+        values = torch.arange(1 << 21, dtype=torch.int32)
+        tensor = values + dist.get_rank()
+        dist.all_reduce(tensor)
+        size = dist.get_world_size()
+        say(tensor.equal(size * values + sum(range(size))))
+    """
+    outcome = run_on_hosts(tmp_path, source, hosts, RATE="250mbit", DELAY=8000, PYTORCH_MPI_LOG=1)
+    assert outcome.lines == ["True"] * len(hosts)
+    [(delay, pieces)] = set(re.findall(r"and (\d+) us, with (\d+) pieces", outcome.stderr))
+    assert 8000 <= int(delay) < 16_000
+    assert int(pieces) > 2

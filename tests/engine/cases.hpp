@@ -116,6 +116,7 @@ struct Case {
   std::shared_ptr<const MachineMap> machine_map = std::make_shared<MachineMap>(in_blocks(size, 1));
   Codec codec = Codec::kNone;
   Word stride = 40503;  // From one value to the next. With a short one, they compress.
+  size_t pieces_in_flight = algorithms::kLeastPiecesInFlight;
 
   Case on(MachineMap other) const {
     Case moved = *this;
@@ -128,7 +129,8 @@ struct Case {
     for (int rank = 0; rank < size; ++rank)
       leaders += " " + std::to_string(machine_map->machine_of(rank)[0]);
     return std::string(subject.name) + " of " + std::to_string(length) + " words with root " +
-           std::to_string(root) + " on ranks led by" + leaders;
+           std::to_string(root) + " and " + std::to_string(pieces_in_flight) +
+           " in flight on ranks led by" + leaders;
   }
 };
 

@@ -33,8 +33,11 @@ struct Rank {
   void start(const Case& test, Clock::duration its_timeout, bool on_device = false) {
     timeout = its_timeout;
     part.emplace(test, members.rank(), on_device ? &device : nullptr);
+    if (auto* in_process = dynamic_cast<InProcessTransport*>(transport.get()))
+      in_process->most_waiting = test.pieces_in_flight + 1;
     executor.start(part->call,
-                   {test.subject.algorithm, test.piece_bytes, test.machine_map.get(), test.codec},
+                   {test.subject.algorithm, test.piece_bytes, test.machine_map.get(), test.codec,
+                    test.pieces_in_flight},
                    timeout);
   }
   // Returns the error, or nothing.

@@ -75,12 +75,13 @@ class InProcessTransport final : public Transport {
   bool needs_buffer(size_t bytes) const override { return bytes > 16; }
   bool has_room(int peer) override {
     Ends& ends = ends_[peer];
-    if (ends.sent - ends.known_released == algorithms::kMessagesAhead) {
+    if (ends.sent - ends.known_released >= most_waiting) {
       const std::lock_guard lock(network_.mutex);
       ends.known_released = network_.link(rank_, peer).released;
     }
-    return ends.sent - ends.known_released < algorithms::kMessagesAhead;
+    return ends.sent - ends.known_released < most_waiting;
   }
+  size_t most_outgoing() const override { return most_waiting; }
 
   void send(int peer, const Header& header, const Piece& payload) override {
     if (!has_room(peer)) throw std::logic_error("sent without room");
@@ -127,6 +128,7 @@ class InProcessTransport final : public Transport {
     return moved;
   }
 
+  size_t most_waiting = algorithms::kLeastPiecesInFlight + 1;  // At one peer.
   // Of the payloads that are not enclosed.
   Spans sent_from, received_in;
 

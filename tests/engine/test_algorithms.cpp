@@ -11,8 +11,9 @@ TEST_CASE("every algorithm is right on 1 to 17 ranks") {
       for (const Subject& subject : subjects_for(size)) {
         // Nothing, less than a word for each rank, either side of a piece, and many pieces.
         for (const size_t length : {0, 1, 8, 9, 8 * size + 1, 41 + 8 * size}) {
-          const Case test = Case{subject, size, length, static_cast<int>(random() % size)}.on(
+          Case test = Case{subject, size, length, static_cast<int>(random() % size)}.on(
               any_layout(size, random));
+          if (path == Path::kNetwork && random() % 2) test.pieces_in_flight += random() % 8;
           for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 4 == 0);
           job.take_turns();
           REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -30,7 +31,8 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
       if (subject.algorithm == algorithms::reduce_by_doubling) continue;  // It has one piece.
       // An all-reduce then has three stripes, of which the last is short.
       const size_t length = subject.kind == CallKind::kAllReduce ? 785 * size - 9 : 601;
-      const Case test = Case{subject, size, length, 1}.on(any_layout(size, random));
+      Case test = Case{subject, size, length, 1}.on(any_layout(size, random));
+      if (size == 4) test.pieces_in_flight += random() % 3;
       for (Rank& rank : job.ranks) rank.start(test, kPatience, true);
       job.take_turns();
       REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -125,10 +127,12 @@ TEST_CASE("a large all-reduce moves as few bytes as a ring, in pieces of one siz
 
 TEST_CASE("all ranks choose alike") {
   for (const int size : {1, 2, 3, 9}) {
-    const Topology topologies[] = {{in_blocks(size, size), false, 1024},
-                                   {in_blocks(size, size), true, 1024},
-                                   {in_blocks(size, 1), false, 1 << 20, 1e8},
-                                   {in_blocks(size, 2), false, 1 << 20, 1e8}};
+    const Topology topologies[] = {
+        {in_blocks(size, size), false, 1024},
+        {in_blocks(size, size), true, 1024},
+        {in_blocks(size, 1), false, 1 << 20, 1e8},
+        {in_blocks(size, 2), false, 1 << 20, 1e8},
+        {in_blocks(size, 1), false, 1 << 20, 1e8, Compression::kAuto, 1e-3}};
     for (const Subject& subject : subjects_for(size)) {
       for (const size_t length : {0, 1, 20, 21, 300, 30000}) {
         const Case test{subject, size, length, size - 1};
@@ -138,6 +142,7 @@ TEST_CASE("all ranks choose alike") {
           const Schedule last = choose(last_part.call, size - 1, topology);
           const bool may_differ = subject.kind == CallKind::kAllToAll && topology.link_rate > 0;
           CHECK_MESSAGE((may_differ || first.name() == last.name()), test.text());
+          CHECK_MESSAGE(first.pieces_in_flight == last.pieces_in_flight, test.text());
           CHECK_MESSAGE(first.piece_bytes == last.piece_bytes, test.text());
         }
       }

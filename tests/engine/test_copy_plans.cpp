@@ -29,7 +29,9 @@ Call call_on_nothing(CallKind kind, int size, size_t bytes) {
 std::vector<Topology> topologies_of(int size) {
   return {{in_blocks(size, size), false, 512 << 10},
           {in_blocks(size, 1), false, 512 << 10, 118e6},
+          {in_blocks(size, 1), false, 512 << 10, 118e6, Compression::kAuto, 1e-3},
           {in_blocks(size, 1), false, 512 << 10, 1e9},
+          {in_blocks(size, 1), false, 512 << 10, 1e9, Compression::kAuto, 5e-4},
           {in_blocks(size, 1), false, 512 << 10, 25e9}};
 }
 
@@ -46,7 +48,7 @@ TEST_CASE("an all-reduce of 25 MiB on three ranks copies each byte once each way
   for (const Topology& topology : topologies_of(3)) {
     for (int rank = 0; rank < 3; ++rank) {
       const CopyPlan plan =
-          plan_copies(call, choose(call, rank, topology), rank, kWindowBytes, rank == 0);
+          plan_copies(call, choose(call, rank, topology), rank, kWindowBytes, rank ? 0 : 4);
       CHECK(bytes_in(plan.downloads) == call.input.size);
       CHECK(bytes_in(plan.uploads) == call.input.size);
       CHECK(plan.downloads.size() + plan.uploads.size() <= 64);
@@ -61,7 +63,8 @@ TEST_CASE("up to 16 ranks stay within the window, and their copies can run as on
       const Call call = call_on_nothing(kind, size, 288 * kMebibyte);
       for (const Topology& topology : topologies_of(size)) {
         INFO(name_of(kind), " on ", size, " ranks at ", topology.link_rate);
-        const CopyPlan plan = plan_copies(call, choose(call, 1, topology), 1, kWindowBytes, true);
+        const CopyPlan plan = plan_copies(call, choose(call, 1, topology), 1, kWindowBytes,
+                                          2 * pieces_in_flight(topology));
         CHECK(plan.window_bytes <= kWindowBytes);
         CHECK((plan.sends_in_place || size > 3));
         const auto is_sooner = [](auto& one, auto& other) { return one.after < other.after; };

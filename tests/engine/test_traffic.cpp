@@ -135,6 +135,28 @@ TEST_CASE("a rank is never further ahead of what it has received than a port can
   }
 }
 
+TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
+  for (const int size : {2, 3, 8}) {
+    for (const double delay : {0.5e-3, 1e-3, 2e-3}) {
+      const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit,
+                              Compression::kOff,  delay};
+      for (const CallKind kind :
+           {CallKind::kAllReduce, CallKind::kAllGather, CallKind::kReduceScatter}) {
+        const Call call = call_of(kind, size, size * (4800 << 10));
+        const long piece = choose(call, 0, topology).piece_bytes;
+        long ahead = 0, furthest = 0;
+        for_each_step(call, topology, 1, [&](const Step& step, long bytes) {
+          if (sends(step)) furthest = std::max(furthest, ahead += bytes);
+          ahead -= step.kind == Step::kReceive ? bytes : step.kind == Step::kAwait ? piece : 0;
+        });
+        INFO(name_of(kind), " on ", size, " ranks at ", delay);
+        CHECK(furthest >= kGigabit * delay + 2 * piece);
+        CHECK(furthest <= 2 * kGigabit * delay + 3 * piece);
+      }
+    }
+  }
+}
+
 TEST_CASE("a small call takes one step on up to 16 ranks, and then one for each doubling") {
   for (const int size : {3, 16, 17, 32, 33, 100, 256}) {
     const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit};

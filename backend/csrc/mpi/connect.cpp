@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "core/schedules/schedule.hpp"
 #include "core/transports/shared_memory.hpp"
 #include "core/transports/shared_queues.hpp"
 #include "mpi/handshake.hpp"
@@ -16,12 +17,12 @@ struct Greeting {
   int32_t address;
   bool saturates_float8;
   Compression compression;
-  double link_rate;
+  LinkFigures links;
   SharedMemory::Address memory;  // Rank 0's.
 };
 
 // Zero until a group of all ranks has measured it. Later groups then need not.
-std::atomic<double> link_rate_of_world{0};
+std::atomic<double> link_rate_of_world{0}, link_delay_of_world{0};
 
 // Unlike the other variables it may differ between ranks, since each can decline for itself.
 bool is_shared_memory_switched_off() {
@@ -59,22 +60,27 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
 
   Handshake handshake(members, timeout);
-  const std::vector<Greeting> greetings = handshake.exchange_values(
-      Greeting{session.ranks_on_this_machine[0], runtime::new_address(), options.saturates_float8,
-               options.compression, link_rate_of_world,
-               memory ? memory->address() : SharedMemory::Address{}});
+  const std::vector<Greeting> greetings =
+      handshake.exchange_values(Greeting{session.ranks_on_this_machine[0],
+                                         runtime::new_address(),
+                                         options.saturates_float8,
+                                         options.compression,
+                                         {link_rate_of_world, link_delay_of_world},
+                                         memory ? memory->address() : SharedMemory::Address{}});
   require_same_compression(greetings, members);
   topology.compression = options.compression;
   std::vector<int> machines;
   std::vector<int>& addresses = channels->addresses;
-  topology.link_rate = greetings[0].link_rate;
+  topology.link_rate = greetings[0].links.rate;
   for (const Greeting& greeting : greetings) {
     machines.push_back(greeting.machine);
-    topology.link_rate = std::min(topology.link_rate, greeting.link_rate);
+    topology.link_rate = std::min(topology.link_rate, greeting.links.rate);
+    topology.link_delay = std::max(topology.link_delay, greeting.links.delay);
     addresses.push_back(greeting.address);
     channels->all_saturate_float8 &= greeting.saturates_float8;
   }
   topology.machine_map = MachineMap(machines);
+  if (topology.machine_map.machines() == 1) topology.link_delay = 0;
   if (!may_share || topology.machine_map.machines() > 1) {
     memory.reset();
   } else if (rank != 0) {
@@ -91,13 +97,18 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   channels->for_transfers = std::make_unique<MpiTransport>(
       session.for_transfers, members, addresses, in_fragments, MpiTransport::Traffic::kTransfers);
   if (!topology.shares_memory) {
-    channels->for_collectives =
+    auto transport =
         std::make_unique<MpiTransport>(session.for_collectives, members, addresses, in_fragments,
                                        MpiTransport::Traffic::kCollectives);
-    if (topology.machine_map.machines() == 1 || topology.link_rate > 0) return channels;
-    topology.link_rate = measure_link_rate(handshake, members, topology.machine_map,
-                                           *channels->for_collectives, timeout);
-    if (size == session.size) link_rate_of_world = topology.link_rate;
+    if (topology.machine_map.machines() > 1 && topology.link_rate == 0) {
+      const LinkFigures links =
+          measure_links(handshake, members, topology.machine_map, *transport, timeout);
+      topology.link_rate = links.rate;
+      topology.link_delay = links.delay;
+      if (size == session.size) link_delay_of_world = links.delay, link_rate_of_world = links.rate;
+    }
+    transport->allow_in_flight(pieces_in_flight(topology));
+    channels->for_collectives = std::move(transport);
     return channels;
   }
   memory->stop_offering();

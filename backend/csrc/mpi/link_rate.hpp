@@ -4,15 +4,16 @@
 #include "core/base/machine_map.hpp"
 #include "core/executor/buffers.hpp"
 #include "mpi/handshake.hpp"
+#include "mpi/link_delay.hpp"
 
 namespace pytorch_mpi {
 
 // A *probe* grows until it takes long enough to outlast a shaper's burst and the ranks' unequal
-// starts. That one is repeated, in case a rank was only kept from its core.
+// starts. A rank that is kept from its core can only make one slower, so each link's best counts.
 constexpr size_t kSmallestProbe = 32 << 10;
 constexpr size_t kLargestProbe = 8 << 20;
 constexpr double kLongEnough = 0.008;
-constexpr int kLongProbes = 3;
+constexpr int kProbesOfASize = 3;
 constexpr size_t kProbePiece = 480 << 10;
 
 class Probe final : private ReceiveBuffers {
@@ -75,30 +76,41 @@ class Probe final : private ReceiveBuffers {
   const Piece filler_;
 };
 
-// Returns the bytes a second of the slowest link round the ring of machines, with all of them in
-// use. Every member must call it, while `transport` is idle, and gets the same figure.
-inline double measure_link_rate(Handshake& handshake, Members& members,
-                                const MachineMap& machine_map, Transport& transport,
-                                Duration timeout) {
+struct LinkFigures {
+  double rate = 0;   // In bytes a second, of the slowest link, with all of them in use.
+  double delay = 0;  // In seconds, of the link on which it is longest.
+};
+
+// Of the links round the ring of machines. Every member must call it, while `transport` is idle,
+// and gets the same figures.
+inline LinkFigures measure_links(Handshake& handshake, Members& members,
+                                 const MachineMap& machine_map, Transport& transport,
+                                 Duration timeout) {
   std::optional<Probe> probe;
   if (machine_map.machine_of(members.rank())[0] == members.rank()) {
     probe.emplace(handshake, members, machine_map, transport, timeout);
   }
-  double rate = 0;
-  size_t bytes = kSmallestProbe;
-  for (int long_probes = 0; long_probes < kLongProbes;) {
-    const std::vector<double> times = handshake.exchange_values(probe ? probe->time(bytes) : 0.0);
-    const double slowest = *std::max_element(times.begin(), times.end());
-    if (slowest < kLongEnough && bytes < kLargestProbe) {
-      bytes *= 4;
-      long_probes = 0;
-      rate = 0;
-    } else {
-      ++long_probes;
-      rate = std::max(rate, bytes / slowest);
+  const auto longest = [&](double own) {
+    const std::vector<double> times = handshake.exchange_values(own);
+    return *std::max_element(times.begin(), times.end());
+  };
+  const DelayMeter delay_meter;
+  LinkFigures found;
+  for (size_t bytes = kSmallestProbe;; bytes *= 4) {
+    double own = std::numeric_limits<double>::infinity(), slowest = own;
+    for (int turn = 0; turn < kProbesOfASize && slowest >= kLongEnough; ++turn) {
+      own = std::min(own, probe ? probe->time(bytes) : 0);
+      slowest = longest(own);
     }
+    // A delay or a wait for a core weighs less in a longer probe. So a rate that still rises is not
+    // yet the link's.
+    const double before = std::exchange(found.rate, bytes / slowest);
+    const bool is_steady =
+        slowest >= kLongEnough && bytes > kProbePiece && found.rate < 1.25 * before;
+    if (!is_steady && bytes < kLargestProbe) continue;
+    found.delay = longest(probe ? delay_meter.read(bytes / 8) : 0);
+    return found;
   }
-  return rate;
 }
 
 }  // namespace pytorch_mpi

@@ -3,7 +3,7 @@
 #include <climits>
 #include <utility>
 
-#include "core/algorithms/algorithms.hpp"
+#include "core/base/call.hpp"
 #include "mpi/runtime.hpp"
 
 namespace pytorch_mpi {
@@ -30,7 +30,6 @@ MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
       traffic_(traffic),
       peer_of_world_rank_(session.size, -1),
       links_(members.size()) {
-  static_assert(kMessagesOutgoing >= algorithms::kMessagesAhead);
   for (int peer = 0; peer < members.size(); ++peer) {
     peer_of_world_rank_[members.world_rank(peer)] = peer;
   }

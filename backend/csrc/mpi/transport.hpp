@@ -33,7 +33,10 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override;
 
   bool needs_buffer(size_t bytes) const override { return bytes > kLargestEnclosed; }
-  bool has_room(int peer) override { return links_[peer].outgoing.size() < kMessagesOutgoing; }
+  bool has_room(int peer) override { return links_[peer].outgoing.size() < most_outgoing_; }
+  size_t most_outgoing() const override { return most_outgoing_; }
+  // A message's end is known only when the answer has come back, so twice as many are outgoing.
+  void allow_in_flight(size_t pieces) { most_outgoing_ = 2 * pieces; }
   void send(int peer, const Header& header, const Piece& payload) override;
   bool is_flushed(int peer) const override { return links_[peer].outgoing.empty(); }
   const Message* peek(int peer) override;
@@ -43,7 +46,7 @@ class MpiTransport final : public Transport {
  private:
   static constexpr size_t kLargestEnclosed = 64 << 10;
   static constexpr size_t kFragmentBytes = 60 << 10;
-  // For each peer. With kMessagesOutgoing, it bounds the buffers and the requests that MPI tests.
+  // For each peer. With most_outgoing_, it bounds the buffers and the requests that MPI tests.
   static constexpr size_t kPayloadsIncoming = 2;
   static constexpr size_t kLongestEnclosedRun = 384 << 10;
 
@@ -76,6 +79,7 @@ class MpiTransport final : public Transport {
   const std::vector<int> addresses_;
   const size_t fragment_bytes_;
   const Traffic traffic_;
+  size_t most_outgoing_ = 4;
   std::vector<int> peer_of_world_rank_;
   std::vector<Link> links_;
   std::vector<MPI_Request> requests_;

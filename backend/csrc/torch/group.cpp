@@ -12,9 +12,11 @@ std::string describe(CallKind kind, const Schedule& schedule, const Topology& to
   const std::string text = c10::str(name_of(kind), " of ", map.size(), " ranks: ", schedule.name(),
                                     ", in pieces of up to ", schedule.piece_bytes, " bytes");
   if (map.machines() == 1) return text;
-  return c10::str(text, ", between ", map.machines(), " machines at ",
-                  std::lround(topology.link_rate * 8e-6),
-                  " Mbit/s, compression: ", kCodecNames[static_cast<int>(schedule.codec)]);
+  return c10::str(
+      text, ", between ", map.machines(), " machines at ", std::lround(topology.link_rate * 8e-6),
+      " Mbit/s and ", std::lround(topology.link_delay * 1e6), " us, with ",
+      schedule.pieces_in_flight,
+      " pieces in flight, compression: ", kCodecNames[static_cast<int>(schedule.codec)]);
 }
 
 }  // namespace

@@ -5,7 +5,8 @@
 // between two ranks messages arrive in the order in which they were sent.
 //
 // Two rules hold for every algorithm:
-// - It finishes if each rank may have only kMessagesAhead messages waiting at any one peer.
+// - It finishes if each rank may have only one more than `pieces_in_flight` messages waiting at any
+// one peer.
 // - A rank that takes a result has heard from every other rank, if only by an empty message, or
 //   from ranks that had. So none takes a result from a call that some rank made differently.
 #pragma once
@@ -17,7 +18,8 @@
 
 namespace pytorch_mpi::algorithms {
 
-constexpr size_t kMessagesAhead = 3;
+// With one, a link would be idle after each piece for as long as the next takes to be sent.
+constexpr size_t kLeastPiecesInFlight = 2;
 
 // The executor holds one *current piece*, which a step may replace.
 struct Step {
@@ -57,6 +59,7 @@ struct Position {
   int size;
   size_t piece_bytes;
   const MachineMap& machine_map;
+  size_t pieces_in_flight = kLeastPiecesInFlight;
   bool is_lossy = false;
   bool has_heard_from_all = false;
 

@@ -1,19 +1,17 @@
 // Schedules for a switch, in which a machine receives from about one other at a time. If all sent
 // to all at once, a port's queue would overflow, and TCP would back off.
 //
-// A rank sends kPiecesInFlight pieces, and after that one more for each that arrives.
+// A rank sends `pieces_in_flight` pieces, and after that one more for each that arrives.
 #include "core/algorithms/algorithms.hpp"
 
 namespace pytorch_mpi::algorithms {
 namespace {
 
-// With one, a link would be idle for its latency after each piece.
-constexpr size_t kPiecesInFlight = 2;
-
 // An all-reduce finishes one *stripe* of all shares before it begins the next. Reducing reads a
 // tensor faster than the link carries it, and gathering reads nothing. In turns, they give a
-// device's copies time to keep up. Each turn costs the link about one piece.
-constexpr size_t kMostPiecesInStripe = 22;
+// device's copies time to keep up. Each turn costs the link about half of what is in flight, so a
+// stripe has up to so many times that.
+constexpr size_t kMostFlightsInStripe = 11;
 constexpr size_t kLongestStripe = 8 << 20;
 
 size_t most_pieces(const Spans& spans, Position here) {
@@ -22,13 +20,13 @@ size_t most_pieces(const Spans& spans, Position here) {
   return here.pieces_in(bytes);
 }
 
-// Takes the turns from `first` to before `end`, and gives kPiecesInFlight turns ahead.
+// Takes the turns from `first` to before `end`, and gives so many turns `ahead`.
 template <typename Give, typename Take>
-void look_ahead(size_t first, size_t end, Give give, Take take) {
-  for (size_t turn = 0; first == 0 && turn < kPiecesInFlight; ++turn) give(turn);
+void look_ahead(size_t first, size_t end, size_t ahead, Give give, Take take) {
+  for (size_t turn = 0; first == 0 && turn < ahead; ++turn) give(turn);
   for (size_t turn = first; turn < end; ++turn) {
     take(turn);
-    give(turn + kPiecesInFlight);
+    give(turn + ahead);
   }
 }
 
@@ -43,7 +41,7 @@ void take_turns(Part part, Take take, Position here, size_t round, Steps& steps)
     if (index >= here.pieces_in(part(peer).size)) return;
     send(steps, part(peer).piece(index, here.piece_bytes), peer);
   };
-  look_ahead(round * peers, (round + 1) * peers, give,
+  look_ahead(round * peers, (round + 1) * peers, here.pieces_in_flight, give,
              [&](size_t turn) { take(here.before(1 + turn % peers)); });
 }
 
@@ -79,7 +77,7 @@ class Ring {
 
   // Returns whether another round follows, if the longest part has so many `pieces`.
   bool describe(size_t round, size_t pieces) {
-    const size_t first = round * kPiecesInFlight, end = first + kPiecesInFlight;
+    const size_t first = round * here_.pieces_in_flight, end = first + here_.pieces_in_flight;
     if (round == 0 && !leads()) hand_in(0);
     for (size_t item = 0; round == 0 && item < end; ++item) launch(item);
     const int machines = here_.machine_map.machines();
@@ -90,7 +88,7 @@ class Ring {
           receive(steps_, found->piece, leads() ? leader(-1) : leader(0));
           if (leads()) pass_on(found->owner, !ends_here);
         }
-        if (ends_here) launch(item + kPiecesInFlight);
+        if (ends_here) launch(item + here_.pieces_in_flight);
       }
     }
     return end < pieces * here_.machine_map.most_on_a_machine();
@@ -190,7 +188,7 @@ bool gather_in_turns(const Call& call, Position here, size_t round, Steps& steps
     const size_t pieces = here.pieces_in(call.outputs[peer].size);
     if (pieces > 1 && turn / peers < pieces) send(steps, {}, peer);
   };
-  look_ahead(round * peers, (round + 1) * peers, ask, [&](size_t turn) {
+  look_ahead(round * peers, (round + 1) * peers, kLeastPiecesInFlight, ask, [&](size_t turn) {
     const int peer = here.after(1 + turn % peers);
     if (round < here.pieces_in(call.outputs[peer].size))
       receive(steps, call.outputs[peer].piece(round, here.piece_bytes), peer);
@@ -216,7 +214,7 @@ bool reduce_pairwise(const Call& call, Position here, size_t round, Steps& steps
     const auto ask = [&](int turn) {
       if (turn < here.size - 1) send(steps, {}, here.after(1 + turn));
     };
-    look_ahead(0, here.size - 1, ask, [&](int turn) {
+    look_ahead(0, here.size - 1, kLeastPiecesInFlight, ask, [&](int turn) {
       receive(steps, piece_of(call.output, here.after(1 + turn)), here.after(1 + turn));
     });
   } else {
@@ -234,7 +232,7 @@ bool all_gather_by_ring(const Call& call, Position here, size_t round, Steps& st
   Ring ring(call, own, [&](int owner) { return call.outputs[owner]; }, here, steps);
   const bool has_more = ring.describe(round, most_pieces(call.outputs, here));
   // A little in each round, so that the link does not run dry meanwhile.
-  const size_t bytes = kPiecesInFlight * here.piece_bytes;
+  const size_t bytes = here.pieces_in_flight * here.piece_bytes;
   steps.push_back(
       {Step::kCopy, 0, own.piece(round, bytes), call.outputs[here.rank].piece(round, bytes)});
   return has_more;
@@ -245,10 +243,11 @@ bool all_reduce_pairwise(const Call& call, Position here, size_t round, Steps& s
   if (round == 0) call_the_roll(here, steps);
   const size_t share_bytes = bytes_of_share(call, here.size);
   const size_t all_pieces = here.pieces_in(share_bytes);
-  const size_t most = std::clamp<size_t>(kLongestStripe / here.piece_bytes, 1, kMostPiecesInStripe);
+  const size_t most = std::clamp<size_t>(kLongestStripe / here.piece_bytes, 1,
+                                         kMostFlightsInStripe * here.pieces_in_flight);
   const size_t pieces = divide_up(all_pieces, divide_up(all_pieces, most));
   const size_t rounds =
-      pieces + divide_up(pieces * here.machine_map.most_on_a_machine(), kPiecesInFlight);
+      pieces + divide_up(pieces * here.machine_map.most_on_a_machine(), here.pieces_in_flight);
   const size_t stripe = round / rounds, turn = round % rounds;
   const auto stripe_of = [&](Span whole, int owner) {
     return whole.piece(owner, share_bytes).piece(stripe, pieces * here.piece_bytes);

@@ -47,9 +47,12 @@ bool reduce_in_one_step(const Call& call, Position here, size_t round, Steps& st
 }
 
 // The shares are equal, and each owner delivers its result. That moves as few bytes as a ring, in
-// two steps for any group size. A piece is sent, reduced and received in three successive rounds.
+// two steps for any group size. A piece is sent, is reduced `lag` rounds later, and is received
+// after as many again. Each round sends two pieces to every peer.
 bool reduce_in_two_steps(const Call& call, Position here, size_t round, Steps& steps) {
   const size_t share_bytes = bytes_of_share(call, here.size);
+  const size_t peers = here.size - 1;
+  const size_t lag = std::max<size_t>(1, (here.pieces_in_flight + peers - 1) / (2 * peers));
   const auto piece_of = [&](Span whole, int owner, size_t index) {
     return whole.piece(owner, share_bytes).piece(index, here.piece_bytes);
   };
@@ -62,9 +65,9 @@ bool reduce_in_two_steps(const Call& call, Position here, size_t round, Steps& s
     const int owner = here.after(distance);
     if (has_piece(owner, 0)) send(steps, piece_of(call.input, owner, round), owner);
   }
-  if (has_piece(here.rank, 1)) {
-    steps.push_back({Step::kReduce, 0, piece_of(call.input, here.rank, round - 1),
-                     piece_of(call.output, here.rank, round - 1)});
+  if (has_piece(here.rank, lag)) {
+    steps.push_back({Step::kReduce, 0, piece_of(call.input, here.rank, round - lag),
+                     piece_of(call.output, here.rank, round - lag)});
     round_result(call, here, steps.back().output, steps);
     for (int distance = 1; distance < here.size; ++distance) {
       const int peer = here.after(distance);
@@ -73,11 +76,11 @@ bool reduce_in_two_steps(const Call& call, Position here, size_t round, Steps& s
   }
   for (int distance = 1; distance < here.size; ++distance) {
     const int owner = here.before(distance);
-    if (wants_result(call.signature, here.rank) && has_piece(owner, 2)) {
-      receive(steps, piece_of(call.output, owner, round - 2), owner);
+    if (wants_result(call.signature, here.rank) && has_piece(owner, 2 * lag)) {
+      receive(steps, piece_of(call.output, owner, round - 2 * lag), owner);
     }
   }
-  return round <= here.pieces_in(share_bytes);
+  return round + 1 < here.pieces_in(share_bytes) + 2 * lag;
 }
 
 }  // namespace pytorch_mpi::algorithms

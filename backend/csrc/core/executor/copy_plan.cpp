@@ -4,8 +4,6 @@
 #include <queue>
 #include <set>
 
-#include "core/transports/transport.hpp"
-
 namespace pytorch_mpi {
 namespace {
 
@@ -64,11 +62,11 @@ class Blocks {
   }
 
   // The current piece is sent, which is that of the latest access if it is in the window at all.
-  void send_in_place(int peer, size_t use) {
+  void send_in_place(int peer, size_t use, size_t most_unsent) {
     if (accesses.empty()) return;
     std::queue<size_t>& unsent = unsent_[peer];
     unsent.push(accesses.back().block);
-    if (unsent.size() <= kMessagesOutgoing) return;
+    if (unsent.size() <= most_unsent) return;
     all[unsent.front()].sent_after = use + 1;
     unsent.pop();
   }
@@ -165,8 +163,8 @@ void count_messages(const algorithms::Step& step, std::vector<size_t>& counts) {
   for (size_t& count : counts) ++count;
 }
 
-void follow_steps(const Call& call, const Schedule& schedule, int rank, Blocks& blocks,
-                  CopyPlan& plan) {
+void follow_steps(const Call& call, const Schedule& schedule, int rank, size_t most_unsent,
+                  Blocks& blocks, CopyPlan& plan) {
   using Step = algorithms::Step;
   algorithms::Steps steps;
   std::vector<size_t> taken(schedule.machine_map->size());
@@ -192,7 +190,7 @@ void follow_steps(const Call& call, const Schedule& schedule, int rank, Blocks& 
         }
       }
       if (plan.sends_in_place && (step.kind == Step::kSend || step.kind == Step::kLend))
-        blocks.send_in_place(step.peer, plan.uses);
+        blocks.send_in_place(step.peer, plan.uses, most_unsent);
       count_messages(step, taken);
       plan.uses += blocks.accesses.size() > earlier;
     }
@@ -234,18 +232,18 @@ void list_copies(const Blocks& blocks, Direction& down, Direction& up, CopyPlan&
 }  // namespace
 
 CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes,
-                     bool sends_in_place) {
+                     size_t most_unsent) {
   // The more peers there are, the more blocks are in use at once, and the shorter they must be.
   for (size_t least_bytes = window_bytes / kBlocksInWindow;; least_bytes /= 2) {
     CopyPlan plan;
-    plan.sends_in_place = sends_in_place;
+    plan.sends_in_place = most_unsent > 0;
     Blocks blocks(call, schedule.machine_map->size(), least_bytes);
-    follow_steps(call, schedule, rank, blocks, plan);
+    follow_steps(call, schedule, rank, most_unsent, blocks, plan);
     Direction down(blocks.all, false), up(blocks.all, true);
     const size_t needed = down.bytes() + up.bytes();
     // A quarter of the window is for the copies that are under way.
     if (needed > window_bytes / 4 * 3 && least_bytes > schedule.piece_bytes) continue;
-    if (needed > window_bytes && sends_in_place)
+    if (needed > window_bytes && plan.sends_in_place)
       return plan_copies(call, schedule, rank, window_bytes);
 
     const size_t spare = window_bytes - std::min(needed, window_bytes);

@@ -55,8 +55,9 @@ inline std::array<Span*, 3> spans_of(algorithms::Step& step) {
   return {&step.input, &step.refill, &step.output};
 }
 
-// Sending in place needs more slots, and is given up if the window has too few.
+// With `most_unsent` messages to a peer, it sends in place. That needs more slots, and is given up
+// if the window has too few.
 CopyPlan plan_copies(const Call& call, const Schedule& schedule, int rank, size_t window_bytes,
-                     bool sends_in_place = false);
+                     size_t most_unsent = 0);
 
 }  // namespace pytorch_mpi

@@ -33,7 +33,8 @@ void Executor::start(const Call& call, Schedule schedule, Clock::duration timeou
   copies_ = call.copies;
   if (call.device && !is_direct) {
     const bool saves_a_copy = transport_.needs_buffer(schedule.piece_bytes);
-    CopyPlan plan = plan_copies(call, schedule, members_.rank(), window_bytes_, saves_a_copy);
+    const size_t unsent = saves_a_copy ? transport_.most_outgoing() : 0;
+    CopyPlan plan = plan_copies(call, schedule, members_.rank(), window_bytes_, unsent);
     const std::shared_ptr<std::byte> window = call.device->window(plan.window_bytes);
     copies_ = &host_driven_copies_.emplace(std::move(plan), window, *call.device);
   }

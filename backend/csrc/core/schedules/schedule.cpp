@@ -1,5 +1,7 @@
 #include "core/schedules/schedule.hpp"
 
+#include <cmath>
+
 namespace pytorch_mpi {
 namespace {
 
@@ -7,6 +9,8 @@ using namespace algorithms;
 
 // Up to this many bytes from all peers together, saving the second step beats sharing the work.
 constexpr size_t kOneStepBytes = 64 << 10;
+// Between machines, the same may hold up to here. It is below the least that a lossy codec takes.
+constexpr size_t kOneStepBytesWithDelay = 192 << 10;
 // A piece this small reaches the peer in the cache lines that announce it.
 constexpr size_t kTinyBytes = 80;
 
@@ -14,6 +18,17 @@ constexpr size_t kTinyBytes = 80;
 constexpr size_t kPieceOnSlowLink = 48 << 10;
 // On a faster link a piece lasts this long, which hides the latency and the cost of a message.
 constexpr double kSecondsInPiece = 400e-6;
+
+// Further pieces fill the link's delay, with a margin for a thread that is kept waiting. They wait
+// at their sender, whose own link paces them, and so add little to a port's queue.
+constexpr double kDelaysInFlight = 1.5;
+// About what the lossless codec leaves of narrow floats.
+constexpr double kShrunkShare = 0.6;
+constexpr size_t kMostPiecesInFlight = 32;
+
+// Pacing begins with a roll call. With a delay, that costs a call of up to so many more than it
+// gains.
+constexpr size_t kMostPiecesUnpaced = 4;
 
 // Two ranks flood no port. But long pieces are late to start a codec's pipeline, and leave one of
 // two links idle while the other catches up.
@@ -45,7 +60,12 @@ Algorithm* direct_algorithm(const Call& call, int rank, const Topology& topology
   const size_t size = topology.machine_map.size();
   if (size == 1) return alone;
   const bool is_pair = size == 2 && topology.shares_memory;
-  const bool fits_one_step = call.input.size * (size - 1) <= std::min(kOneStepBytes, piece_bytes);
+  const size_t from_peers = call.input.size * (size - 1);
+  // The second step costs a delay, and saves this much on each link.
+  const double saved = from_peers * (1 - 2.0 / size);
+  const bool fits_one_step =
+      from_peers <= std::min(kOneStepBytes, piece_bytes) ||
+      (from_peers <= kOneStepBytesWithDelay && saved < topology.link_rate * topology.link_delay);
   switch (call.signature.kind) {
     case CallKind::kBroadcast:
       return divide_up(call.input.size, piece_bytes) < size ? broadcast_by_tree
@@ -109,6 +129,13 @@ size_t piece_for_link(const Topology& topology) {
   return std::max(kPieceOnSlowLink, bytes - bytes % kPage);
 }
 
+// That is two pieces for each peer, of which a port's queue can take two.
+bool do_links_hold_a_round(const Topology& topology) {
+  const size_t in_flight = pieces_in_flight(topology), peers = topology.machine_map.size() - 1;
+  return topology.machine_map.most_on_a_machine() == 1 && in_flight > kLeastPiecesInFlight &&
+         in_flight + 2 >= 2 * peers;
+}
+
 // The algorithm is null where a direct one does not flood a port.
 std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology,
                                                 Codec codec) {
@@ -116,8 +143,9 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
   // What counts is a piece's size on the wire, which only a lossy codec can promise.
   const size_t shrinkage = codec == Codec::kInt8 ? call.word_bytes : is_lossy(codec) ? 2 : 1;
   const size_t piece = shrinkage * piece_for_link(topology);
+  const size_t unpaced_pieces = std::min(pieces_in_flight(topology), kMostPiecesUnpaced);
   const auto floods = [&](size_t bytes) {
-    return bytes * machine_map.most_on_a_machine() > 2 * piece;
+    return bytes * machine_map.most_on_a_machine() > unpaced_pieces * piece;
   };
   switch (call.signature.kind) {
     case CallKind::kBarrier:
@@ -135,6 +163,9 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
           does_chain_send_less(machine_map)) {
         return {all_reduce_by_chain, piece};
       }
+      // Each connection then keeps one rate throughout, so TCP need not find that anew, and the
+      // links do not drain between two halves.
+      if (do_links_hold_a_round(topology)) return {reduce_in_two_steps, piece};
       return {all_reduce_pairwise, piece};
     case CallKind::kReduce:
       if (!floods(call.input.size)) break;
@@ -164,10 +195,20 @@ Codec choose_exact_codec(size_t bytes, const Topology& topology) {
   return pays || topology.compression == Compression::kLossless ? Codec::kLossless : Codec::kNone;
 }
 
+size_t pieces_in_flight(const Topology& topology) {
+  const bool may_shrink = choose_exact_codec(SIZE_MAX, topology) != Codec::kNone;
+  const double piece =
+      piece_within(topology, piece_for_link(topology)) * (may_shrink ? kShrunkShare : 1);
+  const double more =
+      std::round(topology.link_rate * topology.link_delay * kDelaysInFlight / piece);
+  return std::min<double>(kLeastPiecesInFlight + more, kMostPiecesInFlight);
+}
+
 Schedule choose(const Call& call, int rank, const Topology& topology) {
   Schedule schedule{nullptr, SIZE_MAX, &topology.machine_map};
   if (topology.machine_map.machines() > 1) schedule.codec = choose_codec(call, topology);
-  if (topology.crosses_a_switch()) {
+  schedule.pieces_in_flight = pieces_in_flight(topology);
+  if (topology.crosses_a_switch() || schedule.pieces_in_flight > kLeastPiecesInFlight) {
     std::tie(schedule.algorithm, schedule.piece_bytes) =
         choose_for_switch(call, topology, schedule.codec);
   } else if (topology.machine_map.machines() > 1) {
@@ -181,7 +222,8 @@ Schedule choose(const Call& call, int rank, const Topology& topology) {
 }
 
 bool Schedule::describe(const Call& call, int rank, size_t round, Steps& steps) const {
-  Position here{rank, machine_map->size(), piece_bytes, *machine_map, is_lossy(codec)};
+  Position here{rank,         machine_map->size(), piece_bytes,
+                *machine_map, pieces_in_flight,    is_lossy(codec)};
   // An average of finite values is finite, however they are rounded.
   if (round == 0 && is_lossy(codec) && call.signature.operation != Operation::kAverage) {
     agree_on_range(call, here, steps);

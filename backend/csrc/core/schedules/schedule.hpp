@@ -13,6 +13,7 @@ struct Schedule {
   const MachineMap* machine_map;
   // For the pieces that leave a machine. Ranks may differ in it only if none of theirs is lossy.
   Codec codec = Codec::kNone;
+  size_t pieces_in_flight = algorithms::kLeastPiecesInFlight;
 
   // Appends this rank's steps of a round, and returns whether another round follows.
   bool describe(const Call& call, int rank, size_t round, algorithms::Steps& steps) const;
@@ -21,6 +22,8 @@ struct Schedule {
 
 // It reads only what the ranks must agree on, so not where their tensors live.
 Schedule choose(const Call& call, int rank, const Topology& topology);
+// How many of a paced algorithm's pieces it takes to keep these links full.
+size_t pieces_in_flight(const Topology& topology);
 // For a call or a send that must arrive exactly, and has so many bytes in all.
 Codec choose_exact_codec(size_t bytes, const Topology& topology);
 

@@ -17,6 +17,8 @@ struct Topology {
   // In bytes a second, of the slowest link between two machines. Zero on one machine.
   double link_rate = 0;
   Compression compression = Compression::kOff;
+  // In seconds, one way, of the link on which it is longest.
+  double link_delay = 0;
 
   // Whether several ranks can send through one port. Two ranks cannot.
   bool crosses_a_switch() const { return machine_map.size() > 2 && machine_map.machines() > 1; }

@@ -12,7 +12,7 @@ namespace pytorch_mpi {
 namespace {
 
 constexpr uint32_t kSlots = 4;
-static_assert(kSlots >= algorithms::kMessagesAhead);
+static_assert(kSlots > algorithms::kLeastPiecesInFlight);
 static_assert((kSlots & (kSlots - 1)) == 0, "the counters wrap around");
 constexpr uint32_t kTradedBuffers = 4;
 // Where a payload is stored, other than the number of a traded buffer.

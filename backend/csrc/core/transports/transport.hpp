@@ -14,7 +14,7 @@ namespace pytorch_mpi {
 
 // Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
 // notices, greetings, shared memory, or which steps an algorithm takes.
-constexpr uint32_t kWireProtocol = 7;
+constexpr uint32_t kWireProtocol = 8;
 
 struct Header {
   uint32_t call;          // The number of the collective, or of the transfer, that it belongs to.
@@ -43,9 +43,6 @@ constexpr size_t kLongestBacklog = 4 << 20;
 constexpr size_t backlog_of(size_t payload_bytes) {
   return payload_bytes + 512;
 }
-
-// In collectives, has_room() is true only once the message so many before is no longer read.
-constexpr size_t kMessagesOutgoing = 4;
 
 struct Message {
   Header header;
@@ -78,6 +75,8 @@ class Transport {
   // Whether send() needs a piece of this size to have a buffer. Otherwise it makes a copy.
   virtual bool needs_buffer(size_t bytes) const = 0;
   virtual bool has_room(int peer) = 0;
+  // In collectives, has_room() is true only once the buffer of the message so many before is free.
+  virtual size_t most_outgoing() const { return 0; }
   virtual void send(int peer, const Header& header, const Piece& payload) = 0;
   virtual void offer(int peer, const Header& header, const Piece& payload) {
     send(peer, header, payload);
