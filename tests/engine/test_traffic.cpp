@@ -147,11 +147,14 @@ TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
         long ahead = 0, furthest = 0;
         for_each_step(call, topology, 1, [&](const Step& step, long bytes) {
           if (sends(step)) furthest = std::max(furthest, ahead += bytes);
-          ahead -= step.kind == Step::kReceive ? bytes : step.kind == Step::kAwait ? piece : 0;
+          if (step.kind == Step::kReceive) ahead -= bytes;
+          if (step.kind == Step::kReduce) ahead -= (size - 1) * bytes;
         });
         INFO(name_of(kind), " on ", size, " ranks at ", delay);
         CHECK(furthest >= kGigabit * delay + 2 * piece);
-        CHECK(furthest <= 2 * kGigabit * delay + 3 * piece);
+        // A round has up to two pieces for each peer.
+        CHECK(furthest <= 2 * kGigabit * delay + 2 * size * piece);
+        CHECK(ahead == 0);
       }
     }
   }
