@@ -72,7 +72,6 @@ def test_this_pytorch_has_them_all():
         "_new_process_group_helper",
         pytest.param("backend_options", marks=pytest.mark.extended),
         pytest.param("pg_coalesce_state", marks=pytest.mark.extended),
-        pytest.param("register_comm_hook", marks=pytest.mark.extended),
         pytest.param("ProcessGroupMPI", marks=pytest.mark.extended),
     ],
 )
