@@ -105,7 +105,7 @@ def test_a_collective_that_fails_gives_its_memory_back(failure, step):
     if rank == 0 or failure == "calls differ":
         with pytest.raises(dist.DistBackendError, match=failure):
             dist.all_reduce(full((3 + rank) * MIB, 1)[::step], group=group)
-    assert bytes_in_use() == before
+    assert bytes_in_use() <= before  # An earlier test's tensor may go meanwhile.
     dist.barrier()
 
 
