@@ -113,16 +113,22 @@ def test_a_killed_sync_stops_copying_and_the_next_completes_it(cluster, node1, w
 
 def test_a_second_sync_waits_for_the_first(cluster, node1, work):
     node2 = cluster.hosts[1]
-    (work / "large").write_text("x" * 20_000_000)
-    with cluster.limited_to("1mbit"):
+    (work / "large").write_text("x" * 80_000_000)
+    # On a slower link, the first's queued bytes can delay the second's login past its limit.
+    with cluster.limited_to("8mbit"):
         first = start_sync(node1)
         wait_until(lambda: is_receiving(node2))
         (work / "small").write_text("small")
         second = start_sync(node1)
-        wait_until(lambda: any(line.startswith("flock") for line in node2.processes().values()))
+
+        def is_waiting():
+            assert second.poll() is None, second.stderr.read()
+            return any(line.startswith("flock") for line in node2.processes().values())
+
+        wait_until(is_waiting)
     said = [succeeded(finish(process)).stderr for process in (first, second)]
     sizes = [re.findall(r"node2: .* got (.*)", text) for text in said]
-    assert sizes == [["1 file, 20.0 MB"], ["1 file, 0.0 MB"]]
+    assert sizes == [["1 file, 80.0 MB"], ["1 file, 0.0 MB"]]
     assert contents(node2) == contents(node1)
 
 
