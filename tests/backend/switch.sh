@@ -4,6 +4,7 @@
 # by a bridge. Host N is `hostN` at 10.77.0.N, and mpirun can reach them all.
 # With $RATE, such as 400mbit, each link carries that much each way, and a port queues $QUEUE bytes.
 # With $DELAY, a packet takes so many microseconds from host to host. That needs /dev/net/tun.
+# $CABLES, such as "1-2 2-3", adds cables of $CABLE_RATE. The Cth is cableC, in 10.79.C.0/24.
 # Start it in namespaces of its own, as test_network.py does: it mounts, and leaves processes behind.
 set -eu
 folder=$1 hosts=$2
@@ -51,7 +52,25 @@ for number in $(seq "$hosts"); do
   fi
 done
 
+count=0
+for cable in ${CABLES:-}; do
+  count=$((count + 1)) name=cable$count
+  ip link add "$name" netns "$(cat "$folder/10.77.0.${cable%-*}.pid")" type veth \
+    peer name "$name" netns "$(cat "$folder/10.77.0.${cable#*-}.pid")"
+  for number in "${cable%-*}" "${cable#*-}"; do
+    "$folder/remote-shell" "10.77.0.$number" "ip address add 10.79.$count.$number/24 dev $name
+      ip link set $name up
+      ${CABLE_RATE:+tc qdisc add dev $name root tbf rate $CABLE_RATE burst 70kb limit 4mb}"
+  done
+done
+# The kernel can take a second to notice a link's carrier.
+for number in $(seq "$hosts"); do
+  while "$folder/remote-shell" "10.77.0.$number" ip link | grep -Eq '(lan|cable).*NO-CARRIER'; do
+    sleep 0.05
+  done
+done
+
 export PRTE_MCA_plm_ssh_agent="$folder/remote-shell" OMPI_MCA_plm_rsh_agent="$folder/remote-shell"
 export PRTE_MCA_prte_if_include=lan OMPI_MCA_oob_tcp_if_include=lan OMPI_MCA_btl_tcp_if_include=lan
-export GLOO_SOCKET_IFNAME=lan
+export GLOO_SOCKET_IFNAME=lan HOSTS="$hosts"
 nsenter --target "$(cat "$folder/10.77.0.1.pid")" --net --uts "$@"

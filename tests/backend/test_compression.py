@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch.distributed as dist
-from test_network import run_on_hosts
+from networks import run_on_hosts
 
 HELPERS = """
     import random_cases

@@ -10,7 +10,7 @@ import guides
 import jobs
 import pytest
 import torch
-from test_network import run_behind_switch
+from networks import run_behind_switch
 from test_workers import free_port
 
 pytestmark = [

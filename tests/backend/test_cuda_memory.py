@@ -10,7 +10,7 @@ import stand_in
 import torch
 import torch.distributed as dist
 from cuda_jobs import MIB, full, holds, in_each_mode, make_late, on_ranks, stall, streams_wait
-from test_network import run_on_hosts
+from networks import run_on_hosts
 
 pytestmark = cuda_jobs.marks
 

@@ -10,7 +10,7 @@ import jobs
 import pytest
 import stand_in
 import torch.distributed as dist
-from test_network import run_behind_switch
+from networks import run_behind_switch
 from test_workers import free_port
 
 pytestmark = [

@@ -7,8 +7,8 @@ import stand_in
 import torch
 import torch.distributed as dist
 from cuda_jobs import MIB, full, holds, in_each_mode
+from networks import run_on_hosts
 from paths import group_as_between_machines
-from test_network import run_on_hosts
 
 pytestmark = [*cuda_jobs.marks, stand_in.required]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cuda_jobs import LATE, MIB, WAITS, full, holds, in_each_mode, stall
-from test_network import run_on_hosts
+from networks import run_on_hosts
 from torch import nn
 
 pytestmark = cuda_jobs.marks

@@ -11,8 +11,8 @@ import stand_in
 import torch
 import torch.distributed as dist
 from cuda_jobs import MIB, full, holds, in_each_mode, on_ranks
+from networks import run_on_hosts
 from paths import group_as_between_machines
-from test_network import run_on_hosts
 
 from pytorch_mpi.doctor import gpu_cases
 

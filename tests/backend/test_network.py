@@ -1,45 +1,15 @@
 """Jobs that cross a network."""
 
-import os
 import re
 import statistics
-import subprocess
-import sys
 
 import figures
-import jobs
 import pytest
-
-ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
-ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
+from networks import run_on_hosts
 
 PLAIN = {"PYTORCH_MPI_COMPRESSION": "off"}
 
 pytestmark = pytest.mark.slow
-
-
-def run_behind_switch(folder, hosts, command, **variables):
-    """Run a command on the first of so many hosts."""
-    path = f"{os.environ['PATH']}:/usr/sbin"
-    probe = [*ISOLATED, "sh", "-c", "ip link add type veth && ip link add type bridge"]
-    refusal = subprocess.run(probe, env={"PATH": path}, capture_output=True, text=True)
-    if refusal.returncode:
-        pytest.skip(f"it needs iproute2 and user namespaces: {refusal.stderr}")
-
-    switch = [*ISOLATED, jobs.HERE / "switch.sh", folder, str(hosts)]
-    # MPI takes each host to have cores of its own, and would spin on them.
-    variables |= {"PATH": path, "OMPI_MCA_mpi_yield_when_idle": 1}
-    variables.setdefault("PYTHONPATH", jobs.HERE)
-    return jobs.finish(jobs.start([*switch, *command], **variables)).succeeded()
-
-
-def run_on_hosts(folder, source, hosts, **variables):
-    """`hosts` has a digit for each rank: the number of its host."""
-    script = jobs.write_script(folder, source)
-    (folder / "hosts").write_text("".join(f"10.77.0.{host}\n" for host in hosts))
-    mpirun = ["mpirun", "--bind-to", "none", "--map-by", "seq", "--hostfile", folder / "hosts"]
-    command = [*mpirun, "-n", str(len(hosts)), sys.executable, script]
-    return run_behind_switch(folder, max(hosts), command, **variables)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +124,7 @@ def test_an_all_reduce_uses_both_directions_of_a_link_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("hosts", ["12", "123", "1122"])
-def test_a_delay_is_found_and_filled_although_the_cores_are_busy(tmp_path, hosts):
+def test_a_links_rate_and_delay_are_found_although_the_cores_are_busy(tmp_path, hosts):
     source = """
         import random_cases, subprocess
         busy = subprocess.Popen(["sh", "-c", "while :; do :; done"])
@@ -170,6 +140,8 @@ def test_a_delay_is_found_and_filled_although_the_cores_are_busy(tmp_path, hosts
     """
     outcome = run_on_hosts(tmp_path, source, hosts, RATE="250mbit", DELAY=8000, PYTORCH_MPI_LOG=1)
     assert outcome.lines == ["True"] * len(hosts)
-    [(delay, pieces)] = set(re.findall(r"and (\d+) us, with (\d+) pieces", outcome.stderr))
+    found = re.findall(r"at (\d+) Mbit/s and (\d+) us, with (\d+) pieces", outcome.stderr)
+    [(rate, delay, pieces)] = set(found)
+    assert 125 < int(rate) < 300
     assert 8000 <= int(delay) < 16_000
     assert int(pieces) > 2

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_network import run_on_hosts
+from networks import run_on_hosts
 
 # Up to 2.7 they wait only for the last handle of each batch, so those versions always run this.
 pytestmark = [pytest.mark.extended] if torch.__version__ >= "2.8" else []

@@ -10,7 +10,7 @@ import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from test_network import run_behind_switch
+from networks import run_behind_switch
 
 from pytorch_mpi import jetson
 from pytorch_mpi.torch.patches import replacement

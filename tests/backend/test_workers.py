@@ -15,7 +15,7 @@ import figures
 import jobs
 import pytest
 import torch
-from test_network import run_behind_switch
+from networks import run_behind_switch
 
 pytestmark = pytest.mark.extended
 

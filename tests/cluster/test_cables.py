@@ -1,5 +1,6 @@
 """Hosts with cables between them, beside a slow management network."""
 
+import json
 import re
 from contextlib import ExitStack, contextmanager
 from statistics import median
@@ -8,11 +9,22 @@ import figures
 import pytest
 from test_doctor import examine
 from test_run import column, shown
-from testbed import succeeded, wait_until
+from test_stopping import signal_launcher
+from testbed import finish, succeeded, wait_until
+from watching import Log, await_silence
 
 SHAPER = "root tbf rate {}mbit burst 70kb limit 4mb"
 TRIANGLE = ["12a", "12b", "23a", "23b", "13a", "13b"]
 UCX = ["UCX_NET_DEVICES", "UCX_IB_ROCE_LOCAL_SUBNET", "OMPI_MCA_pml"]
+STOPPED = """
+import signal, sys, time, torch, torch.distributed as dist
+dist.init_process_group("mpi")
+rank = dist.get_rank()
+{}
+dist.barrier()
+print("started", flush=True)
+time.sleep(600)
+"""
 
 
 @contextmanager
@@ -84,6 +96,62 @@ def test_a_triangle_of_cables_carries_the_job(cluster, node1):
 
 
 @pytest.mark.alone
+@pytest.mark.parametrize("launcher", ["run", "torchrun"])
+def test_a_line_of_cables_carries_the_job_through_its_middle_host(cluster, node1, launcher):
+    torchrun = [cluster.prefix / "bin/torchrun", "--nnodes=3", "--master-addr=node1"]
+    with cabled(cluster, "13a", "23a"):
+        if launcher == "run":
+            ranks = run(node1, "count_bytes.py")
+        else:
+            hosts = enumerate(cluster.hosts)
+            jobs = [
+                host.start(*torchrun, f"--node-rank={n}", "count_bytes.py") for n, host in hosts
+            ]
+            ranks = [json.loads(succeeded(finish(job)).stdout) for job in jobs]
+    for host, sent in zip(cluster.hosts, column(ranks, "sent"), strict=True):
+        assert sent.pop(host.interface) < 0.005
+        shares = [share for name, share in sent.items() if name in own_cables(host)]
+        assert shares == pytest.approx([4 / 3] * (2 if host.name == "node3" else 1), rel=0.06)
+
+
+def stop_on_a_line(cluster, node1, source):
+    with cabled(cluster, "12a", "23a"):
+        log = Log(node1, "run", "--hostfile=hosts", "python", "-c", STOPPED.format(source))
+        wait_until(lambda: str(log).count("started") == 3)
+        signal_launcher(node1, "TERM")
+        assert log.finish() == 143
+        await_silence(cluster)
+    assert "Raise --grace." not in str(log)
+    return str(log)
+
+
+def test_a_rank_that_has_saved_goes_on_relaying_for_the_others(cluster, node1):
+    source = """
+def save(*_):
+    if rank != 1:
+        time.sleep(2)
+        tensor = torch.full([1 << 20], rank)
+        dist.send(tensor, 0) if rank else dist.recv(tensor, 2)
+        print("saved", tensor.sum().item() >> 20, flush=True)
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+"""
+    assert stop_on_a_line(cluster, node1, source).count("saved 2") == 2
+
+
+def test_a_relay_lets_its_rank_save_while_the_others_die_of_the_signal(cluster, node1):
+    source = """
+def save(*_):
+    time.sleep(4)
+    print("saved alone", flush=True)
+    sys.exit()
+if rank == 1:
+    signal.signal(signal.SIGTERM, save)
+"""
+    assert "saved alone" in stop_on_a_line(cluster, node1, source)
+
+
+@pytest.mark.alone
 @pytest.mark.timed
 def test_two_links_between_two_hosts_add_up(cluster, node1):
     pair = cluster.write("pair", "node1\nnode2\n")
@@ -131,7 +199,8 @@ def test_a_dead_cable_is_passed_over(cluster, node1):
         done = node1.pytorch_mpi(
             "run", "--hostfile", "hosts", "show.py", "OMPI_MCA_btl_tcp_if_include"
         )
-    assert column(shown(done), "OMPI_MCA_btl_tcp_if_include") == ["lan1", "lan2", "lan3"]
+    used = [set(each.split(",")) for each in column(shown(done), "OMPI_MCA_btl_tcp_if_include")]
+    assert used == [{"c13a", "lan1"}, {"c23a", "lan2"}, {"c13a", "c23a", "lan3"}]
     assert re.match(r"warning: node2: TCP port .* of 10.80.0.2 is blocked for node1", done.stderr)
 
 
@@ -150,6 +219,8 @@ def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
     with cabled(cluster, "12a", "23a", "13a"):
         report = examine(node1, "--hostfile", "hosts")
     assert report["findings"] == []
+    (cabling,) = (each["result"] for each in report["observations"] if each["check"] == "cabling")
+    assert cabling == "a ring, node1 - node2 - node3 - node1"
     links = links_of(report, "node2")
     assert links.keys() == {"lan2", "c12a", "c23a"}
     for name, rate, use in ("lan2", 50, "not used"), ("c12a", 200, "used"), ("c23a", 200, "used"):
@@ -163,13 +234,13 @@ def test_the_doctor_lists_every_link_with_its_rate(cluster, node1):
     ("hosts", "options", "remedy"),
     [
         ("node1\nnode2\n", ["--network", "10.77.0.0/24"], "--network 10.80.0.0/24"),
-        ("node1\nnode2\nnode3\n", [], "Cable every host to every other"),
+        ("node1\nnode2\nnode3\n", [], "Cable all the hosts"),
     ],
 )
 def test_the_doctor_says_when_a_job_would_take_a_slower_link(
     cluster, node1, hosts, options, remedy
 ):
-    with cabled(cluster, "12a", "23a"):
+    with cabled(cluster, "12a"):
         report = examine(node1, "--hostfile", cluster.write("some", hosts), *options)
     (finding,) = report["findings"]
     assert finding["severity"] == "warning"
@@ -189,6 +260,17 @@ def test_sparks_get_both_halves_of_every_cabled_port(cluster, node1):
         assert facts["GLOO_SOCKET_IFNAME"] == host.interface
     assert column(two, "UCX_NET_DEVICES") == ["roce_c12a:1,roce_c12b:1"] * 2
     assert {(facts[UCX[1]], facts[UCX[2]]) for facts in three + two} == {("y", "ucx")}
+
+
+def test_sparks_that_have_no_cable_to_each_other_also_get_the_management_port(cluster, node1):
+    def ports(host):
+        return [(f"roce_{name}", name) for name in ("c12a", "c23a") if host.name[-1] in name]
+
+    with cabled(cluster, "12a", "23a"), with_rdma(cluster, "Ethernet", ports):
+        ranks = run(node1, "show.py", *UCX)
+    devices = ["roce_c12a:1,lan1", "roce_c12a:1,roce_c23a:1,lan2", "roce_c23a:1,lan3"]
+    assert column(ranks, "UCX_NET_DEVICES") == devices
+    assert {(facts[UCX[1]], facts[UCX[2]]) for facts in ranks} == {("y", "ucx")}
 
 
 def test_infiniband_is_used_unless_the_user_chooses_otherwise(cluster, node1):

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "core/algorithms/algorithms.hpp"
+#include "core/schedules/topology.hpp"
 #include "device.hpp"
 
 namespace pytorch_mpi::tests {
@@ -106,6 +107,11 @@ inline MachineMap any_layout(int size, std::minstd_rand& random) {
   return MachineMap(names);
 }
 
+// With a codec that is about as fast as on an x86 core.
+inline Speeds linked_at(double rate, double delay = 0) {
+  return {rate, delay, 1, 1e9};
+}
+
 // What all ranks have in common.
 struct Case {
   Subject subject;
@@ -117,6 +123,7 @@ struct Case {
   Codec codec = Codec::kNone;
   Word stride = 40503;  // From one value to the next. With a short one, they compress.
   size_t pieces_in_flight = algorithms::kLeastPiecesInFlight;
+  bool goes_both_ways = false;
 
   Case on(MachineMap other) const {
     Case moved = *this;
@@ -129,8 +136,8 @@ struct Case {
     for (int rank = 0; rank < size; ++rank)
       leaders += " " + std::to_string(machine_map->machine_of(rank)[0]);
     return std::string(subject.name) + " of " + std::to_string(length) + " words with root " +
-           std::to_string(root) + " and " + std::to_string(pieces_in_flight) +
-           " in flight on ranks led by" + leaders;
+           std::to_string(root) + " and " + std::to_string(pieces_in_flight) + " in flight" +
+           (goes_both_ways ? " both ways" : "") + " on ranks led by" + leaders;
   }
 };
 

@@ -37,7 +37,7 @@ struct Rank {
       in_process->most_waiting = test.pieces_in_flight + 1;
     executor.start(part->call,
                    {test.subject.algorithm, test.piece_bytes, test.machine_map.get(), test.codec,
-                    test.pieces_in_flight},
+                    test.pieces_in_flight, test.goes_both_ways},
                    timeout);
   }
   // Returns the error, or nothing.

@@ -14,6 +14,7 @@ TEST_CASE("every algorithm is right on 1 to 17 ranks") {
           Case test = Case{subject, size, length, static_cast<int>(random() % size)}.on(
               any_layout(size, random));
           if (path == Path::kNetwork && random() % 2) test.pieces_in_flight += random() % 8;
+          test.goes_both_ways = random() % 2;
           for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 4 == 0);
           job.take_turns();
           REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -33,6 +34,7 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
       const size_t length = subject.kind == CallKind::kAllReduce ? 785 * size - 9 : 601;
       Case test = Case{subject, size, length, 1}.on(any_layout(size, random));
       if (size == 4) test.pieces_in_flight += random() % 3;
+      test.goes_both_ways = size == 3;
       for (Rank& rank : job.ranks) rank.start(test, kPatience, true);
       job.take_turns();
       REQUIRE_MESSAGE(job.is_right(), test.text());
@@ -130,9 +132,9 @@ TEST_CASE("all ranks choose alike") {
     const Topology topologies[] = {
         {in_blocks(size, size), false, 1024},
         {in_blocks(size, size), true, 1024},
-        {in_blocks(size, 1), false, 1 << 20, 1e8},
-        {in_blocks(size, 2), false, 1 << 20, 1e8},
-        {in_blocks(size, 1), false, 1 << 20, 1e8, Compression::kAuto, 1e-3}};
+        {in_blocks(size, 1), false, 1 << 20, {1e8}},
+        {in_blocks(size, 2), false, 1 << 20, {1e8}},
+        {in_blocks(size, 1), false, 1 << 20, linked_at(1e8, 1e-3), Compression::kAuto}};
     for (const Subject& subject : subjects_for(size)) {
       for (const size_t length : {0, 1, 20, 21, 300, 30000}) {
         const Case test{subject, size, length, size - 1};
@@ -140,7 +142,7 @@ TEST_CASE("all ranks choose alike") {
         for (const Topology& topology : topologies) {
           const Schedule first = choose(first_part.call, 0, topology);
           const Schedule last = choose(last_part.call, size - 1, topology);
-          const bool may_differ = subject.kind == CallKind::kAllToAll && topology.link_rate > 0;
+          const bool may_differ = subject.kind == CallKind::kAllToAll && topology.speeds.rate > 0;
           CHECK_MESSAGE((may_differ || first.name() == last.name()), test.text());
           CHECK_MESSAGE(first.pieces_in_flight == last.pieces_in_flight, test.text());
           CHECK_MESSAGE(first.piece_bytes == last.piece_bytes, test.text());

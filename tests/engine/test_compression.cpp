@@ -47,7 +47,7 @@ TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
          {std::tuple(Compression::kBfloat16, 0.004, 2.0), {Compression::kInt8, 0.016, 3.5}}) {
       constexpr size_t kLength = (64 << 10) + 7, kInfinite = 40000;
       const int size = machine_map.size();
-      const Topology topology{machine_map, false, 8 << 10, 1e8, setting};
+      const Topology topology{machine_map, false, 8 << 10, linked_at(1e8), setting};
       Job job(size, Path::kNetwork, size);
       std::mt19937 random(size);
       std::vector<Floats> tensors(size);
@@ -87,7 +87,8 @@ TEST_CASE("a lossy sum overflows just where an exact one does, on the host or a 
     std::mt19937 random(seed);
     const int size = 2 + seed % 3;
     const Compression setting = seed % 2 ? Compression::kInt8 : Compression::kBfloat16;
-    const Topology topology{in_blocks(size, 1 + (seed % 6 == 5)), false, 8 << 10, 1e8, setting};
+    const Topology topology{in_blocks(size, 1 + (seed % 6 == 5)), false, 8 << 10, linked_at(1e8),
+                            setting};
     // Every fourth sum is safe. The others lie within one rounding of the largest value.
     const bool is_safe = seed % 8 < 2;
     const double total =
@@ -152,7 +153,8 @@ TEST_CASE("the blocks of int8 lie in the same places at any rate of the link") {
   const Call call{{CallKind::kAllReduce, 0}, data, data, {}, {}, kSum, nullptr, 4};
   for (const int size : {2, 3}) {
     for (double rate = 1e7; rate < 1e10; rate *= 1.37) {
-      const Topology topology{in_blocks(size, 1), false, 1 << 19, rate, Compression::kInt8};
+      const Topology topology{in_blocks(size, 1), false, 1 << 19, linked_at(rate),
+                              Compression::kInt8};
       CHECK(choose(call, 0, topology).piece_bytes % (32 * sizeof(float)) == 0);
     }
   }
@@ -163,7 +165,8 @@ TEST_CASE("the codec follows from the setting, the link and the call") {
                         int per_machine = 1) {
     const Span data{nullptr, bytes};
     const Call call{{CallKind::kAllReduce, 0}, data, data, {}, {}, kernel, nullptr, 4};
-    return choose(call, 0, {in_blocks(4, per_machine), false, 1 << 19, rate, setting}).codec;
+    return choose(call, 0, {in_blocks(4, per_machine), false, 1 << 19, linked_at(rate), setting})
+        .codec;
   };
   constexpr double kSlow = 118e6, kFast = 1180e6;
   CHECK(codec(Compression::kAuto, kSlow, 64 << 10) == Codec::kLossless);
@@ -176,6 +179,19 @@ TEST_CASE("the codec follows from the setting, the link and the call") {
   CHECK(codec(Compression::kInt8, kSlow, 255 << 10) == Codec::kLossless);
   CHECK(codec(Compression::kInt8, kSlow, 1 << 20, kCombine) == Codec::kLossless);
   CHECK(codec(Compression::kInt8, 0, 1 << 20, kSum, 4) == Codec::kNone);
+}
+
+TEST_CASE("auto compresses only while the codec is well ahead of all links that a machine feeds") {
+  const auto compresses = [](double rate, double codec_rate, bool is_cabled = false) {
+    const Topology topology{in_blocks(4, 1),    false,    1 << 19, {rate, 0, 1, codec_rate},
+                            Compression::kAuto, is_cabled};
+    return choose_exact_codec(1 << 20, topology) == Codec::kLossless;
+  };
+  CHECK(compresses(118e6, 400e6));
+  CHECK(!compresses(118e6, 150e6));
+  CHECK(!compresses(295e6, 400e6));
+  CHECK(compresses(295e6, 1000e6));
+  CHECK(!compresses(295e6, 1000e6, true));
 }
 
 }  // namespace pytorch_mpi::tests

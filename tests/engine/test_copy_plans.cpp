@@ -28,11 +28,12 @@ Call call_on_nothing(CallKind kind, int size, size_t bytes) {
 
 std::vector<Topology> topologies_of(int size) {
   return {{in_blocks(size, size), false, 512 << 10},
-          {in_blocks(size, 1), false, 512 << 10, 118e6},
-          {in_blocks(size, 1), false, 512 << 10, 118e6, Compression::kAuto, 1e-3},
-          {in_blocks(size, 1), false, 512 << 10, 1e9},
-          {in_blocks(size, 1), false, 512 << 10, 1e9, Compression::kAuto, 5e-4},
-          {in_blocks(size, 1), false, 512 << 10, 25e9}};
+          {in_blocks(size, 1), false, 512 << 10, {118e6}},
+          {in_blocks(size, 1), false, 512 << 10, linked_at(118e6, 1e-3), Compression::kAuto},
+          {in_blocks(size, 1), false, 512 << 10, {1e9}},
+          {in_blocks(size, 1), false, 512 << 10, linked_at(1e9, 5e-4), Compression::kAuto},
+          {in_blocks(size, 1), false, 512 << 10, {1e9}, Compression::kOff, true},
+          {in_blocks(size, 1), false, 512 << 10, {25e9}}};
 }
 
 size_t bytes_in(const std::vector<CopyPlan::Copy>& copies) {
@@ -62,7 +63,7 @@ TEST_CASE("up to 16 ranks stay within the window, and their copies can run as on
                                 CallKind::kReduceScatter, CallKind::kAllToAll}) {
       const Call call = call_on_nothing(kind, size, 288 * kMebibyte);
       for (const Topology& topology : topologies_of(size)) {
-        INFO(name_of(kind), " on ", size, " ranks at ", topology.link_rate);
+        INFO(name_of(kind), " on ", size, " ranks at ", topology.speeds.rate);
         const CopyPlan plan = plan_copies(call, choose(call, 1, topology), 1, kWindowBytes,
                                           2 * pieces_in_flight(topology));
         CHECK(plan.window_bytes <= kWindowBytes);

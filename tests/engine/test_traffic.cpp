@@ -1,64 +1,18 @@
 // What the chosen algorithms put on the network, against the formulas of the performance page.
-// The steps are only read, and not taken, so the tensors can have their real sizes.
 #include <cmath>
 
-#include "cases.hpp"
-#include "core/schedules/schedule.hpp"
+#include "traffic.hpp"
 
 namespace pytorch_mpi::tests {
 namespace {
-
-using algorithms::Step;
-
-constexpr double kGigabit = 118e6;
-
-bool sends(const Step& step) {
-  return step.kind == Step::kSend || step.kind == Step::kLend;
-}
 
 struct Traffic {
   std::vector<size_t> sent, received;  // By each machine's leader.
   size_t most_senders = 0;             // That some machine gets data from.
 };
 
-Call call_of(CallKind kind, int size, size_t bytes, bool can_fold = true) {
-  const Span whole{nullptr, bytes};
-  Call call{{kind, 0}};
-  call.kernel = kCombine;
-  call.kernel.can_fold = can_fold;
-  if (kind == CallKind::kAllReduce || kind == CallKind::kReduce || kind == CallKind::kBroadcast) {
-    call.input = call.output = whole;
-    if (kind != CallKind::kAllReduce) call.signature.root = size / 2 + 1;
-    return call;
-  }
-  call.inputs = split_evenly(whole, size);
-  if (kind == CallKind::kReduceScatter) {
-    call.output = call.inputs[0];
-  } else {
-    call.outputs = call.inputs;
-  }
-  return call;
-}
-
-template <typename Visit>
-void for_each_step(const Call& call, const Topology& topology, int rank, Visit visit) {
-  const Schedule schedule = choose(call, rank, topology);
-  algorithms::Steps steps;
-  size_t current = 0;
-  for (size_t round = 0, more = true; more; ++round, steps.clear()) {
-    more = schedule.describe(call, rank, round, steps);
-    for (const Step& step : steps) {
-      if (step.kind == Step::kReceive) current = step.output.size;
-      if (step.kind == Step::kLoad || step.kind == Step::kReduce || step.kind == Step::kFold) {
-        current = step.input.size;
-      }
-      visit(step, current);
-    }
-  }
-}
-
 Traffic traffic_of(const Call& call, const MachineMap& machine_map) {
-  const Topology topology{machine_map, false, 512 << 10, kGigabit};
+  const Topology topology{machine_map, false, 512 << 10, {kGigabit}};
   Traffic traffic{std::vector<size_t>(machine_map.size()), std::vector<size_t>(machine_map.size())};
   std::vector<std::vector<bool>> senders(machine_map.size(), std::vector<bool>(machine_map.size()));
   for (int rank = 0; rank < machine_map.size(); ++rank) {
@@ -117,7 +71,7 @@ TEST_CASE("a machine's link carries what the formulas say") {
 
 TEST_CASE("a rank is never further ahead of what it has received than a port can queue") {
   for (const int size : {3, 4, 8, 16}) {
-    const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit};
+    const Topology topology{in_blocks(size, 1), false, 512 << 10, {kGigabit}};
     for (const CallKind kind : {CallKind::kAllReduce, CallKind::kAllGather,
                                 CallKind::kReduceScatter, CallKind::kAllToAll}) {
       const Call call = call_of(kind, size, size * (4800 << 10));
@@ -138,8 +92,7 @@ TEST_CASE("a rank is never further ahead of what it has received than a port can
 TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
   for (const int size : {2, 3, 8}) {
     for (const double delay : {0.5e-3, 1e-3, 2e-3}) {
-      const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit,
-                              Compression::kOff,  delay};
+      const Topology topology{in_blocks(size, 1), false, 512 << 10, {kGigabit, delay}};
       for (const CallKind kind :
            {CallKind::kAllReduce, CallKind::kAllGather, CallKind::kReduceScatter}) {
         const Call call = call_of(kind, size, size * (4800 << 10));
@@ -162,7 +115,7 @@ TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
 
 TEST_CASE("a small call takes one step on up to 16 ranks, and then one for each doubling") {
   for (const int size : {3, 16, 17, 32, 33, 100, 256}) {
-    const Topology topology{in_blocks(size, 1), false, 512 << 10, kGigabit};
+    const Topology topology{in_blocks(size, 1), false, 512 << 10, {kGigabit}};
     const Call barrier{{CallKind::kBarrier}, {}, {}, Spans(size), Spans(size)};
     for (const Call& call : {barrier, call_of(CallKind::kAllReduce, size, 8)}) {
       // A step is over when the rank, having sent, has to wait.
@@ -186,7 +139,7 @@ TEST_CASE("the root of a large gather asks for two pieces at a time") {
   constexpr int kSize = 8;
   Call call = call_of(CallKind::kGather, kSize, kSize * (960 << 10));
   call.signature.root = 3;
-  const Topology topology{in_blocks(kSize, 1), false, 512 << 10, kGigabit};
+  const Topology topology{in_blocks(kSize, 1), false, 512 << 10, {kGigabit}};
   int asked = 0, most = 0;
   for_each_step(call, topology, 3, [&](const Step& step, size_t) {
     asked += sends(step) - (step.kind == Step::kReceive);
@@ -199,7 +152,7 @@ TEST_CASE("the root of a large gather asks for two pieces at a time") {
 TEST_CASE("pieces grow with the link's rate, up to the setting") {
   const Call call = call_of(CallKind::kAllReduce, 4, 64 << 20);
   const auto piece_at = [&](double rate) {
-    return choose(call, 0, {in_blocks(4, 1), false, 512 << 10, rate}).piece_bytes;
+    return choose(call, 0, {in_blocks(4, 1), false, 512 << 10, {rate}}).piece_bytes;
   };
   CHECK(piece_at(kGigabit / 10) == piece_at(kGigabit));
   CHECK(piece_at(2.5 * kGigabit) > 2 * piece_at(kGigabit));

@@ -127,6 +127,7 @@ bool Progress::poll(Timer* waiters_timer) {
 
   const Activity found = activity(waiters_timer ? &waiters_timer->request : current(), moved);
   for (const auto& observer : options_.observers) observer->after_poll(found);
+  awaited_bytes_.store(found.piece_bytes, std::memory_order_relaxed);
   state_.store(state(), std::memory_order_release);
   is_driven_.store(false, std::memory_order_release);
   return moved;
@@ -153,6 +154,15 @@ void Progress::apply(Timer& timer, bool anything_moved) {
   if (timer.deadline->tick(anything_moved)) check(timer.request, *timer.deadline);
 }
 
+// A link stays full if this thread looks a few times for each piece. Small calls cannot afford the
+// time that the kernel takes to wake it.
+Clock::duration Progress::nap() const {
+  constexpr double kLooksForAPiece = 4, kShortest = 50e-6;
+  const double rate = options_.channels->topology.speeds.rate;
+  const std::chrono::duration<double> time(rate ? awaited_bytes_ / rate / kLooksForAPiece : 0);
+  return std::chrono::duration_cast<Clock::duration>(time.count() < kShortest ? 0 * time : time);
+}
+
 void Progress::drive_in_background() {
   pthread_setname_np(pthread_self(), thread_name_);
   for (Backoff backoff; !options_.gate.is_closed();) {
@@ -174,7 +184,8 @@ void Progress::drive_in_background() {
       if (waiters_ > 0 || unfinished_ == 0) continue;
     }
     if (options_.prepare_thread) options_.prepare_thread();
-    backoff.pause(poll(nullptr));
+    const bool moved = poll(nullptr);
+    backoff.pause(moved, nap());
   }
 }
 

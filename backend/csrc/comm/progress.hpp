@@ -99,6 +99,7 @@ class Progress : public std::enable_shared_from_this<Progress> {
   template <typename Action>
   void failing_on_error(Action action);
   bool has_work() const { return state_ == State::kBusy || has_urgent_commands_; }
+  Clock::duration nap() const;
   void drive_in_background();
 
   const char* const thread_name_;
@@ -111,6 +112,7 @@ class Progress : public std::enable_shared_from_this<Progress> {
   std::atomic<bool> has_urgent_commands_{false};
   std::atomic<bool> has_failed_{false};
   std::atomic<long> unfinished_{0};
+  std::atomic<size_t> awaited_bytes_{0};  // Of the piece that the latest poll has waited for.
   std::atomic<int> waiters_{0};
   std::atomic<bool> has_waiter_polled_{false};
   std::atomic<bool> should_look_in_{false}, will_look_in_{false};

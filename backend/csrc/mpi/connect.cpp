@@ -6,7 +6,7 @@
 #include "core/transports/shared_memory.hpp"
 #include "core/transports/shared_queues.hpp"
 #include "mpi/handshake.hpp"
-#include "mpi/link_rate.hpp"
+#include "mpi/measurement.hpp"
 #include "mpi/transport.hpp"
 
 namespace pytorch_mpi {
@@ -17,12 +17,12 @@ struct Greeting {
   int32_t address;
   bool saturates_float8;
   Compression compression;
-  LinkFigures links;
+  Speeds speeds;
   SharedMemory::Address memory;  // Rank 0's.
 };
 
-// Zero until a group of all ranks has measured it. Later groups then need not.
-std::atomic<double> link_rate_of_world{0}, link_delay_of_world{0};
+// Once a group of all ranks has measured them, later groups need not.
+std::atomic<const Speeds*> speeds_of_world{nullptr};
 
 // Unlike the other variables it may differ between ranks, since each can decline for itself.
 bool is_shared_memory_switched_off() {
@@ -43,6 +43,20 @@ void require_same_compression(const std::vector<Greeting>& greetings, const Memb
   }
 }
 
+// In the order of the cables, or else of the machines' first ranks.
+MachineMap map_machines(const std::vector<Greeting>& greetings) {
+  std::vector<int> names;
+  for (const Greeting& greeting : greetings) {
+    const auto is_there = [&](const Greeting& other) { return other.machine == greeting.machine; };
+    const int first =
+        std::find_if(greetings.begin(), greetings.end(), is_there) - greetings.begin();
+    const Cabling* cabling = relay::cabling();
+    names.push_back((cabling ? cabling->place_in_walk(greeting.machine) : 0) * greetings.size() +
+                    first);
+  }
+  return MachineMap(names);
+}
+
 }  // namespace
 
 std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
@@ -60,27 +74,22 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   if (may_share && rank == 0) memory = SharedMemory::create(memory_bytes);
 
   Handshake handshake(members, timeout);
-  const std::vector<Greeting> greetings =
-      handshake.exchange_values(Greeting{session.ranks_on_this_machine[0],
-                                         runtime::new_address(),
-                                         options.saturates_float8,
-                                         options.compression,
-                                         {link_rate_of_world, link_delay_of_world},
-                                         memory ? memory->address() : SharedMemory::Address{}});
+  const std::vector<Greeting> greetings = handshake.exchange_values(Greeting{
+      session.ranks_on_this_machine[0], runtime::new_address(Lanes::tags_for_an_address()),
+      options.saturates_float8, options.compression, speeds_of_world ? *speeds_of_world : Speeds{},
+      memory ? memory->address() : SharedMemory::Address{}});
   require_same_compression(greetings, members);
   topology.compression = options.compression;
-  std::vector<int> machines;
   std::vector<int>& addresses = channels->addresses;
-  topology.link_rate = greetings[0].links.rate;
+  std::vector<Speeds> speeds;
   for (const Greeting& greeting : greetings) {
-    machines.push_back(greeting.machine);
-    topology.link_rate = std::min(topology.link_rate, greeting.links.rate);
-    topology.link_delay = std::max(topology.link_delay, greeting.links.delay);
+    speeds.push_back(greeting.speeds);
     addresses.push_back(greeting.address);
     channels->all_saturate_float8 &= greeting.saturates_float8;
   }
-  topology.machine_map = MachineMap(machines);
-  if (topology.machine_map.machines() == 1) topology.link_delay = 0;
+  topology.machine_map = map_machines(greetings);
+  topology.is_cabled = relay::cabling() && topology.machine_map.machines() > 1;
+  if (topology.machine_map.machines() > 1) topology.speeds = slowest_of(speeds);
   if (!may_share || topology.machine_map.machines() > 1) {
     memory.reset();
   } else if (rank != 0) {
@@ -92,22 +101,20 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   topology.largest_piece = options.chunk_bytes;
 
   members.set_addresses(addresses);
-  // Device memory is slow to send in small parts.
-  const bool in_fragments = !options.direct_device_path;
-  channels->for_transfers = std::make_unique<MpiTransport>(
-      session.for_transfers, members, addresses, in_fragments, MpiTransport::Traffic::kTransfers);
+  auto for_transfers = std::make_unique<MpiTransport>(session.for_transfers, members, addresses,
+                                                      MpiTransport::Traffic::kTransfers);
+  MpiTransport& transfers = *for_transfers;
+  channels->for_transfers = std::move(for_transfers);
   if (!topology.shares_memory) {
-    auto transport =
-        std::make_unique<MpiTransport>(session.for_collectives, members, addresses, in_fragments,
-                                       MpiTransport::Traffic::kCollectives);
-    if (topology.machine_map.machines() > 1 && topology.link_rate == 0) {
-      const LinkFigures links =
-          measure_links(handshake, members, topology.machine_map, *transport, timeout);
-      topology.link_rate = links.rate;
-      topology.link_delay = links.delay;
-      if (size == session.size) link_delay_of_world = links.delay, link_rate_of_world = links.rate;
+    auto transport = std::make_unique<MpiTransport>(session.for_collectives, members, addresses,
+                                                    MpiTransport::Traffic::kCollectives);
+    if (topology.machine_map.machines() > 1 && topology.speeds.rate == 0) {
+      topology.speeds =
+          measure_speeds(handshake, members, topology.machine_map, *transport, timeout);
+      if (size == session.size) speeds_of_world = new Speeds(topology.speeds);
     }
-    transport->allow_in_flight(pieces_in_flight(topology));
+    transport->adapt_to(topology);
+    transfers.adapt_to(topology);
     channels->for_collectives = std::move(transport);
     return channels;
   }

@@ -1,9 +1,11 @@
 #include "mpi/runtime.hpp"
 
+#include <poll.h>
 #include <pthread.h>
 
 #include "core/transports/transport.hpp"
 #include "mpi/notes.hpp"
+#include "mpi/tcp_meter.hpp"
 
 #if defined(OPEN_MPI) && __has_include(<mpi-ext.h>)
 #include <mpi-ext.h>
@@ -108,18 +110,23 @@ void install_hooks(void (*before_finalize)()) {
 void start(void (*before_finalize)()) {
   if (!session.refusal.empty()) throw ProtocolMismatch(session.refusal);
   initialize_mpi();
+  const TcpMeter meter;
   learn_about_the_job();
   session.refusal = compare_protocols();
+  for (const TcpMeter::Reading& connection : meter.read()) {
+    if (connection.bytes_received) session.sockets.push_back(connection.socket);
+  }
   if (!session.refusal.empty()) throw ProtocolMismatch(session.refusal);
   check(MPI_Comm_dup(session.world, &session.for_collectives), "MPI_Comm_dup");
   check(MPI_Comm_dup(session.world, &session.for_transfers), "MPI_Comm_dup");
+  check(MPI_Comm_dup(session.world, &session.for_relays), "MPI_Comm_dup");
   install_hooks(before_finalize);
   session.has_started = true;
 }
 
-int new_address() {
+int new_address(int tags_for_an_address) {
   const int address = next_address++;
-  if (address < largest_tag / 2) return address;
+  if (address < largest_tag / tags_for_an_address) return address;
   throw CommunicationError("this MPI has tags for only " + std::to_string(address) +
                            " groups in one process. Make each group once, and reuse it.");
 }
@@ -148,6 +155,12 @@ bool has_exited(int world_rank) {
     session.exited[world_rank] = true;
   }
   return session.exited[world_rank];
+}
+
+bool has_peer_hung_up() {
+  std::vector<pollfd> sockets;
+  for (const int socket : session.sockets) sockets.push_back({socket, POLLRDHUP, 0});
+  return poll(sockets.data(), sockets.size(), 0) > 0;
 }
 
 Gate::Pass require_mpi() {

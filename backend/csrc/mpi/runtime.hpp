@@ -17,8 +17,10 @@ struct Session {
   MPI_Comm world = MPI_COMM_NULL;  // For notes.
   MPI_Comm for_collectives = MPI_COMM_NULL;
   MPI_Comm for_transfers = MPI_COMM_NULL;
+  MPI_Comm for_relays = MPI_COMM_NULL;
   int rank = 0, size = 1;
   std::vector<int> ranks_on_this_machine{0};
+  std::vector<int> sockets;  // Of TCP, if that carries MPI. There is one to each other host.
   std::string refusal;
   std::atomic<bool> has_started{false};
   bool is_forked_child = false;
@@ -41,7 +43,7 @@ struct ProtocolMismatch : CommunicationError {
 void start(void (*before_finalize)());
 
 // A number for a new group's tags, never given before, so stray messages reach no later group.
-int new_address();
+int new_address(int tags_for_an_address);
 bool supports_cuda();
 
 // Throws MPI's own description of a failed call.
@@ -49,6 +51,9 @@ void check(int code, const char* call);
 
 // Whether that rank's program has ended. It starts nothing new from then on.
 bool has_exited(int world_rank);
+
+// Whether a peer has closed its TCP connection. Open MPI 5 aborts the job once it notices.
+bool has_peer_hung_up();
 
 // A pass of the gate, or an error that says why there is none.
 Gate::Pass require_mpi();

@@ -1,50 +1,71 @@
 #include "mpi/transport.hpp"
 
-#include <climits>
 #include <utility>
 
-#include "core/base/call.hpp"
-#include "mpi/runtime.hpp"
+#include "core/schedules/schedule.hpp"
 
 namespace pytorch_mpi {
 namespace {
 
-using runtime::check;
+constexpr size_t kFragmentBytes = 60 << 10;
 
-// An enclosed payload starts here, where elements of any type are aligned.
-constexpr size_t kHeaderRoom = 48;
-static_assert(sizeof(Header) < kHeaderRoom && kHeaderRoom % kLargestElement == 0);
-// The byte after the header says whether the payload is enclosed. Even an empty one may not be.
-constexpr size_t kIsEnclosed = sizeof(Header);
-constexpr size_t kHasMarker = kIsEnclosed + 1;
-static_assert(kHasMarker < kHeaderRoom);
+// It heads an envelope. An enclosed payload follows, where elements of any type are aligned.
+struct alignas(kLargestElement) Cover {
+  Header header;
+  int32_t sender;
+  bool is_enclosed;  // Even an empty payload may not be.
+  bool has_marker;
+  uint8_t fragments_in_a_set;  // Zero if the payload is whole.
+  uint8_t way;
+};
+
+Cover cover_of(const std::byte* envelope) {
+  Cover cover;
+  std::memcpy(&cover, envelope, sizeof cover);
+  return cover;
+}
+
+Spans parts_of(const Cover& cover, const Piece& payload) {
+  const Span whole{payload.bytes.data, cover.header.bytes};
+  const size_t set = cover.fragments_in_a_set;
+  if (set == 0 || whole.size <= kFragmentBytes) return {whole};
+  Spans parts(divide_up(whole.size, set * kFragmentBytes) * set);
+  for (size_t i = 0; i < parts.size(); ++i)
+    parts[i] = whole.piece(i, divide_up(whole.size, parts.size()));
+  return parts;
+}
+
+// A message's end is known only when the answer has come back, so twice as many are outgoing.
+size_t outgoing_for(size_t pieces_in_flight) {
+  return 2 * pieces_in_flight;
+}
 
 }  // namespace
 
 MpiTransport::MpiTransport(MPI_Comm communicator, const Members& members,
-                           std::vector<int> addresses, bool in_fragments, Traffic traffic)
-    : communicator_(communicator),
-      members_(members),
-      addresses_(std::move(addresses)),
-      fragment_bytes_(in_fragments ? kFragmentBytes : INT_MAX),
+                           std::vector<int> addresses, Traffic traffic)
+    : members_(members),
+      lanes_(communicator, members, std::move(addresses)),
       traffic_(traffic),
-      peer_of_world_rank_(session.size, -1),
-      links_(members.size()) {
-  for (int peer = 0; peer < members.size(); ++peer) {
-    peer_of_world_rank_[members.world_rank(peer)] = peer;
-  }
-}
+      most_outgoing_(outgoing_for(algorithms::kLeastPiecesInFlight)),
+      links_(members.size()) {}
 
 // After a failure, messages can still be in flight. MPI cannot take them back, so their buffers
 // stay for the rest of the process.
 MpiTransport::~MpiTransport() {
   if (const auto pass = session.gate.enter()) {
-    for (MPI_Request& request : requests_) MPI_Request_free(&request);
+    requests_.abandon();
     for (Link& link : links_) {
       if (link.marker != MPI_REQUEST_NULL) MPI_Request_free(&link.marker);
     }
   }
-  if (!requests_.empty()) new std::vector<Link>(std::move(links_));
+  if (!requests_.is_empty()) new std::pair(std::move(links_), std::move(unread_));
+}
+
+void MpiTransport::adapt_to(const Topology& topology) {
+  // Open MPI deals short messages out to its links in turn, so each link needs as many.
+  fragments_in_a_set_ = topology.speeds.links;
+  if (traffic_ == Traffic::kCollectives) most_outgoing_ = outgoing_for(pieces_in_flight(topology));
 }
 
 void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
@@ -60,36 +81,36 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
   }
   link.enclosed_run += copied_bytes;
   if (traffic_ == Traffic::kCollectives) link.backlog += backlog_of(copied_bytes);
-  const bool is_enclosed = is_copied && link.enclosed_run <= kLongestEnclosedRun;
+  // Envelopes all take one way, so where there may be two, only a call's first piece is enclosed.
+  const bool may_take_two_ways = lanes_.is_relayed(peer) && link.enclosed_run > kLargestEnclosed;
+  const bool is_enclosed =
+      is_copied && link.enclosed_run <= kLongestEnclosedRun && !may_take_two_ways;
 
   InFlight& sent = link.outgoing.emplace_back();
   // This call then waits for the marker. Its own message may be taken only after a later send.
   if (is_enclosed && link.backlog > kLongestBacklog)
     track(std::exchange(link.marker, MPI_REQUEST_NULL), sent);
-  const bool has_marker = is_enclosed && post_marker_if_due(peer);
-  sent.envelope.reset(new std::byte[kHeaderRoom + copied_bytes]);
-  std::fill_n(sent.envelope.get(), kHeaderRoom, std::byte{0});
-  std::memcpy(sent.envelope.get(), &header, sizeof header);
-  sent.envelope[kIsEnclosed] = std::byte{is_enclosed};
-  sent.envelope[kHasMarker] = std::byte{has_marker};
-  std::copy_n(payload.bytes.data, copied_bytes, sent.envelope.get() + kHeaderRoom);
+  // Device memory is slow to send in small parts.
+  const Cover cover{header,
+                    members_.rank(),
+                    is_enclosed,
+                    is_enclosed && post_marker_if_due(peer),
+                    payload.is_on_device ? uint8_t{0} : fragments_in_a_set_,
+                    static_cast<uint8_t>(is_enclosed ? 0 : link.payloads_sent++ % Cabling::kWays)};
+  sent.envelope.reset(new std::byte[sizeof cover + copied_bytes]);
+  std::memcpy(sent.envelope.get(), &cover, sizeof cover);
+  const Span copy{sent.envelope.get() + sizeof cover, copied_bytes};
+  std::copy_n(payload.bytes.data, copy.size, copy.data);
 
-  const auto post = [&](Span bytes, int tag, bool is_synchronous) {
-    const auto isend = is_synchronous ? MPI_Issend : MPI_Isend;
-    MPI_Request request;
-    check(isend(bytes.data, static_cast<int>(bytes.size), MPI_BYTE, members_.world_rank(peer), tag,
-                communicator_, &request),
-          is_synchronous ? "MPI_Issend" : "MPI_Isend");
-    track(request, sent);
-  };
-  post({sent.envelope.get(), kHeaderRoom + (is_enclosed ? copied_bytes : 0)}, 2 * addresses_[peer],
-       false);
+  track(lanes_.send_envelope(peer, {sent.envelope.get(), sizeof cover + is_enclosed * copy.size}),
+        sent);
   if (!is_enclosed) {
-    link.enclosed_run = link.backlog = link.marked = 0;
-    sent.message.payload =
-        is_copied ? Piece{{sent.envelope.get() + kHeaderRoom, copied_bytes}} : payload;
-    const Spans parts = fragments(header, sent.message.payload);
-    for (const Span& part : parts) post(part, 2 * addresses_[peer] + 1, &part == &parts.back());
+    link.backlog = link.marked = 0;
+    if (!may_take_two_ways) link.enclosed_run = 0;
+    sent.message.payload = is_copied ? Piece{copy} : payload;
+    const Spans parts = parts_of(cover, sent.message.payload);
+    for (const MPI_Request request : lanes_.send_payload(peer, parts, cover.way))
+      track(request, sent);
   }
   // Behind one that is under way, a collective's message still counts for has_room().
   const bool counts = traffic_ == Traffic::kCollectives && link.outgoing.size() > 1;
@@ -100,36 +121,18 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
 bool MpiTransport::post_marker_if_due(int peer) {
   Link& link = links_[peer];
   if (link.backlog <= kLongestBacklog / 2) return false;
-  int is_done = 0;  // Also if there is none.
-  check(MPI_Test(&link.marker, &is_done, MPI_STATUS_IGNORE), "MPI_Test");
-  if (!is_done) return false;
+  if (!is_finished(link.marker)) return false;
   link.backlog -= std::exchange(link.marked, 0);
   if (link.backlog <= kLongestBacklog / 2) return false;
-  check(MPI_Issend(nullptr, 0, MPI_BYTE, members_.world_rank(peer), 2 * addresses_[peer] + 1,
-                   communicator_, &link.marker),
-        "MPI_Issend");
+  std::vector<MPI_Request> requests = lanes_.send_payload(peer, {Span{}}, 0);
+  link.marker = requests.back();
+  if (requests.size() > 1) MPI_Request_free(&requests[0]);
   link.marked = link.backlog;
   return true;
 }
 
-Spans MpiTransport::fragments(const Header& header, const Piece& payload) const {
-  const Span whole{payload.bytes.data, header.bytes};
-  // Open MPI deals messages out to its links in turn, so two links need an even number, all alike.
-  const size_t least = divide_up(whole.size, fragment_bytes_);
-  Spans parts(least <= 1 ? 1 : least + least % 2);
-  for (size_t i = 0; i < parts.size(); ++i)
-    parts[i] = whole.piece(i, divide_up(whole.size, parts.size()));
-  return parts;
-}
-
-// A small message has usually gone, or come, as soon as it is posted.
 void MpiTransport::track(MPI_Request request, InFlight& message) {
-  int is_done = 0;
-  check(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), "MPI_Test");
-  if (is_done) return;
-  requests_.push_back(request);
-  owners_.push_back(&message);
-  ++message.requests;
+  message.requests += requests_.add(request, &message);
 }
 
 const Message* MpiTransport::peek(int peer) {
@@ -145,8 +148,10 @@ void MpiTransport::release(int peer) {
 }
 
 bool MpiTransport::progress(ReceiveBuffers& buffers) {
+  relay::poll();
   bool moved = read_envelopes();
-  moved |= test_requests();
+  moved |= requests_.test([](InFlight* message) { --message->requests; });
+  sort_envelopes();
   for (int peer = 0; peer < members_.size(); ++peer) {
     std::deque<InFlight>& outgoing = links_[peer].outgoing;
     while (!outgoing.empty() && outgoing.front().requests == 0) outgoing.pop_front();
@@ -156,39 +161,28 @@ bool MpiTransport::progress(ReceiveBuffers& buffers) {
 }
 
 // One at a time: a probe that finds nothing polls the network, which would delay this message.
-//
-// Only this transport receives with its tag, so the receive gets the message that the probe saw.
-// A request of MPI_Imrecv would crash MPI_Testsome in Open MPI 5.0.7 over UCX.
 bool MpiTransport::read_envelopes() {
-  const int tag = 2 * addresses_[members_.rank()];
-  int has_arrived = 0, bytes = 0;
-  MPI_Status status;
-  check(MPI_Iprobe(MPI_ANY_SOURCE, tag, communicator_, &has_arrived, &status), "MPI_Iprobe");
-  if (!has_arrived) return false;
-  check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
-  InFlight& arriving = links_.at(peer_of_world_rank_[status.MPI_SOURCE]).incoming.emplace_back();
+  const auto found = lanes_.probe_for_envelope();
+  if (!found) return false;
+  const auto [source, bytes] = *found;
+  InFlight& arriving = unread_.emplace_back(Unread{source, {}}).content;
   arriving.envelope.reset(new std::byte[bytes]);
-  MPI_Request request;
-  check(MPI_Irecv(arriving.envelope.get(), bytes, MPI_BYTE, status.MPI_SOURCE, tag, communicator_,
-                  &request),
-        "MPI_Irecv");
-  track(request, arriving);
+  track(lanes_.receive_envelope(source, {arriving.envelope.get(), size_t(bytes)}), arriving);
   return true;
 }
 
-bool MpiTransport::test_requests() {
-  if (requests_.empty()) return false;
-  int count = 0;
-  finished_.resize(requests_.size());
-  check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished_.data(),
-                     MPI_STATUSES_IGNORE),
-        "MPI_Testsome");
-  if (count <= 0) return false;
-  for (int i = 0; i < count; ++i) --std::exchange(owners_[finished_[i]], nullptr)->requests;
-  requests_.erase(std::remove(requests_.begin(), requests_.end(), MPI_REQUEST_NULL),
-                  requests_.end());
-  owners_.erase(std::remove(owners_.begin(), owners_.end(), nullptr), owners_.end());
-  return true;
+// A peer's envelopes all come by one source, and must not overtake each other.
+void MpiTransport::sort_envelopes() {
+  for (auto next = unread_.begin(); next != unread_.end();) {
+    const auto is_alike = [&](const Unread& earlier) { return earlier.source == next->source; };
+    if (next->content.requests || std::any_of(unread_.begin(), next, is_alike)) {
+      ++next;
+      continue;
+    }
+    const int sender = cover_of(next->content.envelope.get()).sender;
+    links_.at(sender).incoming.push_back(std::move(next->content));
+    next = unread_.erase(next);
+  }
 }
 
 // In the order of the envelopes, which is the order in which MPI matches the payloads.
@@ -198,25 +192,21 @@ bool MpiTransport::ask_for_payloads(int peer, ReceiveBuffers& buffers) {
   for (size_t index = 0; index < std::min(incoming.size(), kPayloadsIncoming); ++index) {
     InFlight& arriving = incoming[index];
     if (arriving.has_payload) continue;
-    if (arriving.requests) break;
-    Header& header = arriving.message.header;
+    const Cover cover = cover_of(arriving.envelope.get());
+    const Header& header = arriving.message.header = cover.header;
     Piece& payload = arriving.message.payload;
-    std::memcpy(&header, arriving.envelope.get(), sizeof header);
-    const auto receive = [&](Span part) {
-      MPI_Request request;
-      check(MPI_Irecv(part.data, static_cast<int>(part.size), MPI_BYTE, members_.world_rank(peer),
-                      2 * addresses_[members_.rank()] + 1, communicator_, &request),
-            "MPI_Irecv");
-      track(request, arriving);
+    const auto receive = [&](const Spans& parts) {
+      for (const MPI_Request request : lanes_.receive_payload(peer, parts, cover.way))
+        track(request, arriving);
     };
-    if (arriving.envelope[kIsEnclosed] == std::byte{true}) {
-      if (arriving.envelope[kHasMarker] == std::byte{true}) receive({});
-      payload = {{arriving.envelope.get() + kHeaderRoom, header.bytes}};
+    if (cover.is_enclosed) {
+      if (cover.has_marker) receive({Span{}});
+      payload = {{arriving.envelope.get() + sizeof cover, header.bytes}};
     } else {
       auto room = buffers.room_for(peer, header, index);
       if (!room) break;
       payload = std::move(*room);
-      for (const Span part : fragments(header, payload)) receive(part);
+      receive(parts_of(cover, payload));
     }
     arriving.has_payload = moved = true;
   }

@@ -4,20 +4,22 @@
 // by itself, and is received only once the envelope has said how long it is. That is needed because
 // Open MPI writes all of a large message, however short the receive is.
 //
-// That payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer one would wait
-// for the receiver's answer, which queues behind the receiver's own data, so that the two
-// directions of a link took turns. The last fragment is synchronous, which holds the sender back.
-// Nothing holds back an envelope, so in a long run of small payloads some follow by themselves too.
+// On a slow link, that payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer
+// one would wait for the receiver's answer, which queues behind the receiver's own data, so that
+// the two directions of a link took turns. The last fragment is synchronous, which holds the sender
+// back. Nothing holds back an envelope, so in a long run of small payloads some follow by
+// themselves too.
 //
 // A rank that only sends now and then adds a *marker* to an envelope: an empty synchronous message,
 // which completes when the receiver has got that far. It waits for that only once it is far ahead.
 #pragma once
 
-#include <mpi.h>
-
 #include <deque>
+#include <list>
 
-#include "core/transports/transport.hpp"
+#include "core/schedules/topology.hpp"
+#include "mpi/lanes.hpp"
+#include "mpi/requests.hpp"
 
 namespace pytorch_mpi {
 
@@ -27,16 +29,15 @@ class MpiTransport final : public Transport {
   // Transfers are received in any order, so only the mailbox can tell when to hold those back.
   enum class Traffic { kCollectives, kTransfers };
 
-  // Rank r receives on `communicator` with the tags 2 * addresses[r] and the next.
   MpiTransport(MPI_Comm communicator, const Members& members, std::vector<int> addresses,
-               bool in_fragments, Traffic traffic);
+               Traffic traffic);
   ~MpiTransport() override;
 
   bool needs_buffer(size_t bytes) const override { return bytes > kLargestEnclosed; }
   bool has_room(int peer) override { return links_[peer].outgoing.size() < most_outgoing_; }
   size_t most_outgoing() const override { return most_outgoing_; }
-  // A message's end is known only when the answer has come back, so twice as many are outgoing.
-  void allow_in_flight(size_t pieces) { most_outgoing_ = 2 * pieces; }
+  // Suits it to the links. Ranks need not do that at the same time.
+  void adapt_to(const Topology& topology);
   void send(int peer, const Header& header, const Piece& payload) override;
   bool is_flushed(int peer) const override { return links_[peer].outgoing.empty(); }
   const Message* peek(int peer) override;
@@ -45,7 +46,6 @@ class MpiTransport final : public Transport {
 
  private:
   static constexpr size_t kLargestEnclosed = 64 << 10;
-  static constexpr size_t kFragmentBytes = 60 << 10;
   // For each peer. With most_outgoing_, it bounds the buffers and the requests that MPI tests.
   static constexpr size_t kPayloadsIncoming = 2;
   static constexpr size_t kLongestEnclosedRun = 384 << 10;
@@ -56,6 +56,11 @@ class MpiTransport final : public Transport {
     bool has_payload = false;  // Incoming only: enclosed, or asked for.
     int requests = 0;
   };
+  // An envelope that is on its way in. Only its content says who has sent it.
+  struct Unread {
+    int source;
+    InFlight content;
+  };
   struct Link {
     std::deque<InFlight> outgoing;
     std::deque<InFlight> incoming;
@@ -65,26 +70,23 @@ class MpiTransport final : public Transport {
     size_t backlog = 0;  // What the peer may not have taken yet.
     MPI_Request marker = MPI_REQUEST_NULL;
     size_t marked = 0;  // The part of the backlog that the marker stands for.
+    size_t payloads_sent = 0;
   };
 
   bool post_marker_if_due(int peer);
-  Spans fragments(const Header& header, const Piece& payload) const;
   void track(MPI_Request request, InFlight& message);
   bool read_envelopes();
-  bool test_requests();
+  void sort_envelopes();
   bool ask_for_payloads(int peer, ReceiveBuffers& buffers);
 
-  const MPI_Comm communicator_;
   const Members& members_;
-  const std::vector<int> addresses_;
-  const size_t fragment_bytes_;
+  const Lanes lanes_;
   const Traffic traffic_;
-  size_t most_outgoing_ = 4;
-  std::vector<int> peer_of_world_rank_;
+  uint8_t fragments_in_a_set_ = 1;
+  size_t most_outgoing_;
   std::vector<Link> links_;
-  std::vector<MPI_Request> requests_;
-  std::vector<InFlight*> owners_;  // Of each request.
-  std::vector<int> finished_;
+  std::list<Unread> unread_;
+  Requests<InFlight*> requests_;
 };
 
 }  // namespace pytorch_mpi

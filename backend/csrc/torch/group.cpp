@@ -12,10 +12,13 @@ std::string describe(CallKind kind, const Schedule& schedule, const Topology& to
   const std::string text = c10::str(name_of(kind), " of ", map.size(), " ranks: ", schedule.name(),
                                     ", in pieces of up to ", schedule.piece_bytes, " bytes");
   if (map.machines() == 1) return text;
+  const int links = topology.speeds.links;
+  const std::string joined = (topology.is_cabled ? " along cables" : "") +
+                             (links > 1 ? c10::str(" over ", links, " links") : "");
   return c10::str(
-      text, ", between ", map.machines(), " machines at ", std::lround(topology.link_rate * 8e-6),
-      " Mbit/s and ", std::lround(topology.link_delay * 1e6), " us, with ",
-      schedule.pieces_in_flight,
+      text, ", between ", map.machines(), " machines", joined, " at ",
+      std::lround(topology.speeds.rate * 8e-6), " Mbit/s and ",
+      std::lround(topology.speeds.delay * 1e6), " us, with ", schedule.pieces_in_flight,
       " pieces in flight, compression: ", kCodecNames[static_cast<int>(schedule.codec)]);
 }
 

@@ -8,7 +8,9 @@
 #include <string_view>
 
 #include "mpi/handshake.hpp"
+#include "mpi/relay.hpp"
 #include "torch/calls/lazy_views.hpp"
+#include "torch/devices/cuda_driver.hpp"
 #include "torch/diagnosis/diagnosis.hpp"
 #include "torch/pending_calls.hpp"
 #include "torch/process/interrupts.hpp"
@@ -66,6 +68,13 @@ c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Durat
       [&] { return connect(ranks.empty() ? all_ranks() : ranks, options, timeout); });
   return c10::make_intrusive<ProcessGroup>(std::make_shared<Group>(std::move(channels), settings),
                                            timeout);
+}
+
+void start_relay(std::vector<int> hosts, const std::vector<std::vector<std::string>>& cables) {
+  relay::start({std::move(hosts), cables}, [] {
+    cuda_driver::adopt_context();
+    return launcher::may_relay();
+  });
 }
 
 // Sends and receives end in any order, and so may a handle that joins several calls.
@@ -144,8 +153,10 @@ PYBIND11_MODULE(_C, module) {
              arg("compression"), arg("cpu_as_nccl"), arg("accelerator_as_nccl"));
 
   module.def("start", process_exit::start_mpi, WithoutGil());
+  module.def("start_relay", start_relay);
   module.def("rank", [] { return session.rank; });
   module.def("size", [] { return session.size; });
+  module.def("machine", [] { return session.ranks_on_this_machine[0]; });
   module.def("is_one_machine",
              [] { return int(session.ranks_on_this_machine.size()) == session.size; });
   module.def("all_gather_text", gather_from_world, WithoutGil());

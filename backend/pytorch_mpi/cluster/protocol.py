@@ -14,8 +14,11 @@ JOB_VARIABLE = "PYTORCH_MPI_JOB"
 # How many ranks each node is meant to run, in rank order, as in 2,1,2.
 PLACEMENT_VARIABLE = "PYTORCH_MPI_PLACEMENT"
 # The addresses of all links that carry MPI, or INFINIBAND, where one network does not say it all.
+# RELAYED is among them if some hosts have no cable to each other.
 LINKS_VARIABLE = "PYTORCH_MPI_LINKS"
-INFINIBAND = "infiniband"
+INFINIBAND, RELAYED = "infiniband", "relayed"
+# The subnets of the cables that join this rank's host to others, where no switch does.
+CABLES_VARIABLE = "PYTORCH_MPI_CABLES"
 # A rank's own address on the job's network.
 ADDRESS_VARIABLE = "PYTORCH_MPI_ADDRESS"
 # Set if ranks are to tell their agents where their time goes.

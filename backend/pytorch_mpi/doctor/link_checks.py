@@ -1,7 +1,9 @@
 """Measures every link between the hosts, and judges the job's choice among them."""
 
 from dataclasses import replace
+from itertools import combinations
 
+from pytorch_mpi.cluster.node import Node
 from pytorch_mpi.findings import Finding, Report
 from pytorch_mpi.jobs import trials
 from pytorch_mpi.planning import links
@@ -24,12 +26,31 @@ def check_all(report: Report, layout: Layout) -> None:
                 report.observe(node.name, "link", f"{end.name} {end.address}, does not connect")
         else:
             spare.append(_measure(report, link, "not used"))
+    if cabling := describe_cabling([*taken, *spare], list(layout.ranks)):
+        report.observe(next(iter(layout.ranks)).name, "cabling", cabling)
     for node in layout.ranks:
         for port in node.machine.infiniband_ports:
             use = "used" if layout.uses_infiniband else "not used"
             report.observe(node.name, "link", f"{port}, InfiniBand, {use}")
     if not layout.uses_infiniband and (finding := _judge(taken, spare, len(layout.ranks))):
         report.findings.append(finding)
+
+
+def describe_cabling(working: list[Link], nodes: list[Node]) -> str | None:
+    """A cable is any link that reaches only some of the nodes."""
+    cables = [link for link in working if len(link.ends) < len(nodes)]
+    pairs = [
+        pair for pair in combinations(nodes, 2) if any(c.ends.keys() >= {*pair} for c in cables)
+    ]
+    neighbours = {node: [n for n in nodes if {(node, n), (n, node)} & {*pairs}] for node in nodes}
+    if not links.connect_all(cables, len(nodes)) or max(map(len, neighbours.values())) > 2:
+        return ", ".join(f"{one.name} - {other.name}" for one, other in pairs) or None
+    # A line begins at one of its ends.
+    walk = [min(nodes, key=lambda node: len(neighbours[node]))]
+    while len(walk) < len(nodes):
+        walk.append(next(node for node in neighbours[walk[-1]] if node not in walk))
+    shape, walk = ("ring", [*walk, walk[0]]) if len(pairs) == len(nodes) else ("line", walk)
+    return f"a {shape}, {' - '.join(node.name for node in walk)}"
 
 
 def _judge(taken: list[Link], spare: list[Link], nodes: int) -> Finding | None:
@@ -42,13 +63,13 @@ def _judge(taken: list[Link], spare: list[Link], nodes: int) -> Finding | None:
     node, end = next(iter(best.ends.items()))
     if len(best.ends) == nodes:
         remedy = f"Choose it with --network {end.subnet}."
-    elif links.join_every_pair(better, nodes):
+    elif links.connect_all(better, nodes):
         remedy = (
             "Leave out --network, --transport and your variables for MPI's transport or devices, "
             "and use mpiforge's Open MPI on every host."
         )
     else:
-        remedy = "Cable every host to every other, or join them through a switch."
+        remedy = "Cable all the hosts, as in a ring, or join them through a switch."
     subnet = next(iter(slowest.ends.values())).subnet
     cause = (
         f"a job would take {subnet} at {slowest.rate:,.0f} Mb/s, "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.node import Node
 from pytorch_mpi.findings import Finding
-from pytorch_mpi.planning.links import Ends, Link
+from pytorch_mpi.planning.links import Ends, Link, join_every_pair
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,14 @@ class Layout:
         return list(dict.fromkeys([*self.ranks, self.launcher]))
 
     @property
+    def needs_relays(self) -> bool:
+        return bool(self.links) and not join_every_pair(self.links, len(self.ranks))
+
+    @property
     def further_links(self) -> list[str]:
         """As in protocol.LINKS_VARIABLE."""
         if self.uses_infiniband:
             return [protocol.INFINIBAND]
         several = self.links if len(self.links) > 1 else []
-        return [end.address for link in several for end in link.ends.values()]
+        addresses = [end.address for link in several for end in link.ends.values()]
+        return [*addresses, protocol.RELAYED] if self.needs_relays else addresses

@@ -29,6 +29,10 @@ class Link:
         return all(end.roce_port for end in self.ends.values())
 
     @property
+    def is_routed(self) -> bool:
+        return len({end.subnet for end in self.ends.values()}) > 1
+
+    @property
     def rate(self) -> float:
         """What its ports declare, unless it falls far short, as through a slower switch."""
         declared = min(end.speed for end in self.ends.values())
@@ -66,16 +70,28 @@ def join_every_pair(links: Sequence[Link], nodes: int) -> bool:
     return len(pairs) == nodes * (nodes - 1) // 2
 
 
-def select(links: Sequence[Link], nodes: int) -> list[Link]:
-    """Return the best links that reach all nodes, or as good cables between every two.
+def connect_all(links: Sequence[Link], nodes: int) -> bool:
+    """Whether they lead from each node to every other, if only through further nodes."""
+    parts: list[set[Node]] = []
+    for link in links:
+        joined = set(link.ends).union(*(part for part in parts if not part.isdisjoint(link.ends)))
+        parts = [joined, *(part for part in parts if part.isdisjoint(joined))]
+    return any(len(part) == nodes for part in parts)
 
-    One of `links` must reach all.
+
+def select(links: Sequence[Link], nodes: int) -> list[Link]:
+    """Return the best links that reach all nodes, or the best cables that connect them.
+
+    One of `links` must reach all. Relaying costs time, so cables that need it must be better.
     """
     ranked = sorted(links, key=lambda link: (link.kind, link.rate), reverse=True)
     shared = [link for link in ranked if len(link.ends) == nodes]
     cables = [link for link in ranked if len(link.ends) < nodes and not shared[0].beats(link)]
+    # Beside cables, MPI joins only interfaces of one subnet, and with relays it needs the network.
+    may_relay = not any(link.is_routed for link in shared)
     for weakest in cables:
         mesh = [link for link in cables if not weakest.beats(link)]
-        if join_every_pair(mesh, nodes):
+        relaying_pays = may_relay and weakest.beats(shared[0]) and connect_all(mesh, nodes)
+        if relaying_pays or join_every_pair(mesh, nodes):
             return mesh
     return [link for link in shared if not shared[0].beats(link)]

@@ -7,6 +7,8 @@ from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.records import LOOPBACK, Interface
 
 TCP_INTERFACES = "OMPI_MCA_btl_tcp_if_include"
+# Open MPI sends short messages only by the links with the lowest, which is 100 by default.
+_LAST_RESORT_LATENCY = 100_000
 
 
 def for_other_backends(own: Interface, given: Collection[str]) -> dict[str, str]:
@@ -31,6 +33,14 @@ def for_mpi(
         devices = [link.roce_port for link in links if link.roce_port]
 
     chosen = {}
+    if own not in links:
+        chosen[protocol.CABLES_VARIABLE] = ",".join(link.subnet for link in links)
+    if protocol.RELAYED in wanted:
+        # MPI's own messages need a way between any two hosts. Neighbours must keep off it.
+        links, devices = [*links, own], list(dict.fromkeys([*devices, own.name]))
+        device = own.name.partition(":")[0]
+        chosen[f"OMPI_MCA_btl_tcp_latency_{device}"] = str(_LAST_RESORT_LATENCY)
+        chosen[f"OMPI_MCA_btl_tcp_bandwidth_{device}"] = "1"
     if not {TCP_INTERFACES, "OMPI_MCA_btl_tcp_if_exclude"}.intersection(given):
         # A name means the first address, and Open MPI's mask for /32 overflows.
         words = (link.name if link.is_first else f"{link.address}/31" for link in links)

@@ -18,6 +18,10 @@ def own_address() -> str | None:
     return os.environ.get(protocol.ADDRESS_VARIABLE) or None
 
 
+def own_cables() -> list[str]:
+    return os.environ.get(protocol.CABLES_VARIABLE, "").replace(",", " ").split()
+
+
 def heed_stopping(native: ModuleType) -> None:
     if job := os.environ.get(protocol.JOB_VARIABLE):
         native.set_stopping_socket(protocol.stopping_socket(job))

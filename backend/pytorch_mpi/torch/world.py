@@ -33,11 +33,16 @@ class World:
     is_bootstrapped = False
 
     def __init__(
-        self, native: ModuleType, chosen: settings.Settings, timeout: timedelta, address: str | None
+        self,
+        native: ModuleType,
+        chosen: settings.Settings,
+        timeout: timedelta,
+        address: str | None,
+        cables: list[str],
     ) -> None:
         """Share the store's address and compare settings. Every rank must do this.
 
-        `address` is this rank's on the job's network, if that is known.
+        `address` is this rank's on the job's network, if that is known. `cables` names its host's.
         """
         self._native = native
         self._settings = chosen
@@ -61,11 +66,15 @@ class World:
             "store": store.serve(native, listening) if self.rank == 0 else None,
             "name": os.urandom(8).hex(),
             "host": socket.gethostname(),
+            "machine": native.machine(),
+            "cables": cables,
             "nccl": replacement.own_fault(),
         }
         reports = all_gather(report)
         settings.require_agreement([each["variables"] for each in reports])
         replacement.faults_heard.extend(each["nccl"] for each in reports if each["nccl"])
+        if any(each["cables"] for each in reports):
+            native.start_relay(*([each[key] for each in reports] for key in ("machine", "cables")))
         self._store_port = reports[0]["store"]
         self.name: str = reports[0]["name"]
         hosts = [each["host"] for each in reports]
@@ -157,6 +166,7 @@ def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: tim
     with cuda_startup.init_cuda_for_mpi(chosen), as_rank as adopted:
         _warn_of_another_mpi()
         lifeline, address = adopted or (None, agent_link.own_address())
+        cables = agent_link.own_cables()
         if lifeline is not None:
             native.exit_when_closed(lifeline)
         agent_link.heed_stopping(native)
@@ -166,7 +176,7 @@ def _start(as_rank: AbstractContextManager[tuple[int, str] | None], timeout: tim
     exiting.install(native)
     device_synchronization.install(native)
     flight_recorder.start(native)
-    _world = World(native, chosen, timeout, address)
+    _world = World(native, chosen, timeout, address, cables)
     agent_link.report_usage(native, _world.rank)
     origin.export_torchruns_names(_world.rank, _world.size)
     return _world

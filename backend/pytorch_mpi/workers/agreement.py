@@ -96,7 +96,8 @@ def checked_call(call: Call[Any]) -> Call[Any]:
 def checked_plan(plan: object, size: int) -> Plan:
     match plan:
         case Plan([*addresses], "tcp" | "ucx", [*links], [*_]) if len(addresses) == size:
-            for each in [*addresses, *(link for link in links if link != protocol.INFINIBAND)]:
+            words = (protocol.INFINIBAND, protocol.RELAYED)
+            for each in [*addresses, *(link for link in links if link not in words)]:
                 checked(each, _ADDRESS)
             return plan
     raise MalformedError

@@ -1,12 +1,13 @@
 """The choice of links, for cabling that the test hosts lack."""
 
-from itertools import combinations
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytorch_mpi.cluster.records import Interface
+from pytorch_mpi.doctor.link_checks import describe_cabling
 from pytorch_mpi.planning import links
 
 
@@ -32,25 +33,55 @@ def test_a_measurement_counts_only_where_it_falls_far_short():
     assert chosen(2, link("a", "12", 0, 2300), link("b", "12", 1000, 940)) == {"a"}
 
 
-def test_a_ring_of_four_takes_the_network_that_reaches_all():
+def test_a_ring_of_four_is_taken_if_it_is_better_than_the_network_that_reaches_all():
     ring = [link(pair, pair, 100_000, roce_port="r:1") for pair in ("12", "23", "34", "14")]
     management = link("lan", "1234", 10_000)
-    assert chosen(4, management, *ring) == {"lan"}
+    slow_diagonals = [link(pair, pair, 10_000) for pair in ("13", "24")]
+    assert chosen(4, management, *ring, *slow_diagonals) == {"12", "23", "34", "14"}
+    assert chosen(4, management, *ring[:3]) == {"12", "23", "34"}
+    assert chosen(4, management, *ring[::2]) == {"lan"}
+    assert chosen(4, link("lan", "1234", 100_000, roce_port="r:1"), *ring) == {"lan"}
     across = [link(pair, pair, 100_000, roce_port="r:1") for pair in ("13", "24")]
     assert chosen(4, management, *ring, *across) == {"12", "23", "34", "14", "13", "24"}
 
 
+def test_hosts_that_a_router_joins_take_no_cables_that_need_relays():
+    routed = links.Link({n: Interface("lan", f"{n}.1", f"{n}.0/24", 1000) for n in "123"})
+    assert chosen(3, routed, link("a", "12", 10_000), link("b", "23", 10_000)) == {"lan"}
+
+
+@pytest.mark.parametrize(
+    ("cables", "expected"),
+    [
+        ("13 32 24 41 41", "a ring, 1 - 3 - 2 - 4 - 1"),
+        ("31 14 42", "a line, 2 - 4 - 1 - 3"),
+        ("14 24 34", "1 - 4, 2 - 4, 3 - 4"),
+        ("12 34", "1 - 2, 3 - 4"),
+        ("", None),
+    ],
+)
+def test_the_doctor_names_the_cabling(cables, expected):
+    class Name(str):
+        name = property(str)
+
+    nodes = [*map(Name, "1234")]
+    found = [link("lan", nodes, 1000), *(link(ends, ends, 10_000) for ends in cables.split())]
+    assert describe_cabling(found, nodes) == expected
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.data(), st.integers(2, 4))
-def test_every_two_nodes_get_a_link_that_is_not_much_slower_than_the_common_one(data, count):
+def test_every_two_nodes_get_a_way_that_is_not_much_slower_than_the_common_one(data, count):
     speeds = st.sampled_from([100, 1000, 2000, 2500, 10_000])
     members = st.sets(st.integers(0, count - 1), min_size=2)
     common = link("lan", range(count), data.draw(speeds))
     drawn = data.draw(st.lists(st.tuples(members, speeds), max_size=10))
     others = [link(str(number), *each) for number, each in enumerate(drawn)]
     taken = links.select([common, *others], count)
-    for pair in combinations(range(count), 2):
-        assert any(each.ends.keys() >= set(pair) for each in taken)
+    reached = {0}
+    for _ in range(count):
+        reached.update(*(each.ends for each in taken if not reached.isdisjoint(each.ends)))
+    assert len(reached) == count
     assert min(each.rate for each in taken) >= 0.6 * common.rate
 
 

@@ -5,8 +5,7 @@
 // between two ranks messages arrive in the order in which they were sent.
 //
 // Two rules hold for every algorithm:
-// - It finishes if each rank may have only one more than `pieces_in_flight` messages waiting at any
-// one peer.
+// - It finishes if no more than `pieces_in_flight` + 1 of a rank's messages may wait at one peer.
 // - A rank that takes a result has heard from every other rank, if only by an empty message, or
 //   from ranks that had. So none takes a result from a call that some rank made differently.
 #pragma once
@@ -61,6 +60,7 @@ struct Position {
   const MachineMap& machine_map;
   size_t pieces_in_flight = kLeastPiecesInFlight;
   bool is_lossy = false;
+  bool goes_both_ways = false;  // Round the ring of machines.
   bool has_heard_from_all = false;
 
   // Each rank starts with a different peer, so that they do not all address one at once.

@@ -62,7 +62,8 @@ void reduce_in_turns(Part part, Span result, Position here, size_t round, Steps&
 // and hand it to their own machines' ranks, so it enters a machine once.
 //
 // A machine's *items* are the first piece of each of its ranks, then the second, and so on. Some
-// are missing, so that all machines count alike.
+// are missing, so that all machines count alike. Cables also lead the other way round, and every
+// second item then takes that.
 template <typename Destination>
 class Ring {
  public:
@@ -84,9 +85,11 @@ class Ring {
     for (int distance = 1; distance < machines; ++distance) {
       const bool ends_here = distance + 1 == machines;
       for (size_t item = first; item < end; ++item) {
-        if (const auto found = find(here_.machine_map.machine_of(here_.rank, -distance), item)) {
-          receive(steps_, found->piece, leads() ? leader(-1) : leader(0));
-          if (leads()) pass_on(found->owner, !ends_here);
+        const int way = way_of(item);
+        if (const auto found =
+                find(here_.machine_map.machine_of(here_.rank, -way * distance), item)) {
+          receive(steps_, found->piece, leads() ? leader(-way) : leader(0));
+          if (leads()) pass_on(found->owner, ends_here ? 0 : way);
         }
         if (ends_here) launch(item + here_.pieces_in_flight);
       }
@@ -102,6 +105,7 @@ class Ring {
   };
 
   int leader(int after) const { return here_.machine_map.machine_of(here_.rank, after)[0]; }
+  int way_of(size_t item) const { return here_.goes_both_ways && item % 2 ? -1 : 1; }
   bool leads() const { return home_[0] == here_.rank; }
 
   std::optional<Item> find(const std::vector<int>& machine, size_t item) const {
@@ -123,7 +127,7 @@ class Ring {
     } else {
       hand_in(found->index + 1);  // One ahead, so that the leader need not wait for it.
     }
-    if (leads()) pass_on(found->owner, true);
+    if (leads()) pass_on(found->owner, way_of(item));
   }
 
   void hand_in(size_t index) {
@@ -138,8 +142,9 @@ class Ring {
     steps_.push_back({Step::kLoad, 0, piece});
   }
 
-  void pass_on(int owner, bool to_next_machine) {
-    if (to_next_machine) steps_.push_back({Step::kSend, leader(1)});
+  // With a `way` of zero, it stays on this machine.
+  void pass_on(int owner, int way) {
+    if (way) steps_.push_back({Step::kSend, leader(way)});
     for (const int rank : home_) {
       if (rank != here_.rank && rank != owner) steps_.push_back({Step::kSend, rank});
     }

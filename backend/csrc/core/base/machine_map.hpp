@@ -2,23 +2,21 @@
 #pragma once
 
 #include <algorithm>
+#include <set>
 #include <vector>
 
 namespace pytorch_mpi {
 
-// Machines are numbered in the order of their lowest ranks, which are their *leaders*.
+// Machines form a ring in the order of their numbers. Their lowest ranks are their *leaders*.
 class MachineMap {
  public:
   MachineMap() = default;
-  // For each rank, any number that it shares with the ranks of its machine.
+  // For each rank, any number that it shares with the ranks of its machine. Those give the order.
   explicit MachineMap(const std::vector<int>& names) {
-    std::vector<int> known;
+    const std::set<int> known(names.begin(), names.end());
+    ranks_.resize(known.size());
     for (const int name : names) {
-      const size_t machine = std::find(known.begin(), known.end(), name) - known.begin();
-      if (machine == known.size()) {
-        known.push_back(name);
-        ranks_.emplace_back();
-      }
+      const int machine = std::distance(known.begin(), known.find(name));
       ranks_[machine].push_back(size());
       machines_.push_back(machine);
     }

@@ -48,14 +48,16 @@ inline bool (*is_interrupted)() = [] { return false; };
 // Spins at first for latency, then yields to ranks that share the core, then sleeps.
 class Backoff {
  public:
-  // If anything has moved, polling is quick again.
-  void pause(bool anything_moved = false) {
+  // If anything has moved, polling is quick again. With a `nap`, it sleeps at least that long in
+  // place of spinning and yielding, which take a share of the core from threads that compute.
+  void pause(bool anything_moved = false, Clock::duration nap = {}) {
     waited_ = stopwatch_.tick();
     if (anything_moved) last_activity_ = waited_;
     const Clock::duration idle = waited_ - last_activity_;
-    if (idle >= kYieldFor) {
+    if (idle >= kYieldFor || (idle >= kSpinFor && nap.count())) {
       // In proportion, so that oversleeping adds only a small share to any wait.
-      std::this_thread::sleep_for(std::min<Clock::duration>(idle / 16, kLongestSleep));
+      std::this_thread::sleep_for(
+          std::min<Clock::duration>(std::max(idle / 16, nap), kLongestSleep));
     } else if (idle >= kSpinFor) {
       std::this_thread::yield();
     }

@@ -25,6 +25,9 @@ constexpr double kDelaysInFlight = 1.5;
 // About what the lossless codec leaves of narrow floats.
 constexpr double kShrunkShare = 0.6;
 constexpr size_t kMostPiecesInFlight = 32;
+// Cables have no queue to overflow. All of them are busy only if several pieces are under way to
+// every peer, through whatever relays lie between.
+constexpr size_t kPiecesForEachCabledPeer = 4;
 
 // Pacing begins with a roll call. With a delay, that costs a call of up to so many more than it
 // gains.
@@ -40,8 +43,8 @@ constexpr int kMostRanksAtOnce = 16;
 constexpr size_t kLeastCompressedBytes = 64 << 10;
 // Below this lie losses and metrics, which should stay exact, and there is little to gain.
 constexpr size_t kLeastLossyBytes = 256 << 10;
-// In bytes a second, just above gigabit. A slow core could not keep well ahead of the next rate up.
-constexpr double kFastestLinkToCompress = 135e6;
+// The codec must be so many times as fast as the link, since its thread also moves the bytes.
+constexpr double kLeastLeadOfCodec = 2.5;
 
 size_t total_bytes(const Spans& spans) {
   size_t bytes = 0;
@@ -63,9 +66,9 @@ Algorithm* direct_algorithm(const Call& call, int rank, const Topology& topology
   const size_t from_peers = call.input.size * (size - 1);
   // The second step costs a delay, and saves this much on each link.
   const double saved = from_peers * (1 - 2.0 / size);
-  const bool fits_one_step =
-      from_peers <= std::min(kOneStepBytes, piece_bytes) ||
-      (from_peers <= kOneStepBytesWithDelay && saved < topology.link_rate * topology.link_delay);
+  const bool fits_one_step = from_peers <= std::min(kOneStepBytes, piece_bytes) ||
+                             (from_peers <= kOneStepBytesWithDelay &&
+                              saved < topology.speeds.rate * topology.speeds.delay);
   switch (call.signature.kind) {
     case CallKind::kBroadcast:
       return divide_up(call.input.size, piece_bytes) < size ? broadcast_by_tree
@@ -100,6 +103,10 @@ bool does_chain_send_less(const MachineMap& machine_map) {
   return false;
 }
 
+bool goes_both_ways(const Topology& topology) {
+  return topology.is_cabled && topology.machine_map.machines() > 2;
+}
+
 size_t piece_within(const Topology& topology, size_t bytes = SIZE_MAX) {
   bytes = std::min(bytes, topology.largest_piece);
   return bytes - bytes % kLargestElement;
@@ -125,8 +132,8 @@ bool is_worth_doubling(const Call& call, const Topology& topology) {
 // In whole pages, so that int8's blocks, and with them its results, do not depend on the rate.
 size_t piece_for_link(const Topology& topology) {
   constexpr size_t kPage = 4 << 10;
-  const size_t bytes = topology.link_rate * kSecondsInPiece;
-  return std::max(kPieceOnSlowLink, bytes - bytes % kPage);
+  const size_t bytes = topology.speeds.rate * kSecondsInPiece;
+  return std::max(kPieceOnSlowLink * std::max(topology.speeds.links, 1), bytes - bytes % kPage);
 }
 
 // That is two pieces for each peer, of which a port's queue can take two.
@@ -165,7 +172,8 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
       }
       // Each connection then keeps one rate throughout, so TCP need not find that anew, and the
       // links do not drain between two halves.
-      if (do_links_hold_a_round(topology)) return {reduce_in_two_steps, piece};
+      if (do_links_hold_a_round(topology) && !topology.is_cabled)
+        return {reduce_in_two_steps, piece};
       return {all_reduce_pairwise, piece};
     case CallKind::kReduce:
       if (!floods(call.input.size)) break;
@@ -191,7 +199,8 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
 Codec choose_exact_codec(size_t bytes, const Topology& topology) {
   if (topology.compression == Compression::kOff || bytes < kLeastCompressedBytes)
     return Codec::kNone;
-  const bool pays = topology.link_rate <= kFastestLinkToCompress;
+  const double rate = topology.speeds.rate * (goes_both_ways(topology) ? 2 : 1);
+  const bool pays = topology.speeds.codec_rate >= kLeastLeadOfCodec * rate;
   return pays || topology.compression == Compression::kLossless ? Codec::kLossless : Codec::kNone;
 }
 
@@ -200,14 +209,18 @@ size_t pieces_in_flight(const Topology& topology) {
   const double piece =
       piece_within(topology, piece_for_link(topology)) * (may_shrink ? kShrunkShare : 1);
   const double more =
-      std::round(topology.link_rate * topology.link_delay * kDelaysInFlight / piece);
-  return std::min<double>(kLeastPiecesInFlight + more, kMostPiecesInFlight);
+      std::round(topology.speeds.rate * topology.speeds.delay * kDelaysInFlight / piece);
+  const size_t least = topology.is_cabled
+                           ? kPiecesForEachCabledPeer * (topology.machine_map.size() - 1)
+                           : kLeastPiecesInFlight;
+  return std::min<double>(least + more, kMostPiecesInFlight);
 }
 
 Schedule choose(const Call& call, int rank, const Topology& topology) {
   Schedule schedule{nullptr, SIZE_MAX, &topology.machine_map};
   if (topology.machine_map.machines() > 1) schedule.codec = choose_codec(call, topology);
   schedule.pieces_in_flight = pieces_in_flight(topology);
+  schedule.goes_both_ways = goes_both_ways(topology);
   if (topology.crosses_a_switch() || schedule.pieces_in_flight > kLeastPiecesInFlight) {
     std::tie(schedule.algorithm, schedule.piece_bytes) =
         choose_for_switch(call, topology, schedule.codec);
@@ -222,8 +235,9 @@ Schedule choose(const Call& call, int rank, const Topology& topology) {
 }
 
 bool Schedule::describe(const Call& call, int rank, size_t round, Steps& steps) const {
-  Position here{rank,         machine_map->size(), piece_bytes,
-                *machine_map, pieces_in_flight,    is_lossy(codec)};
+  Position here{rank,          machine_map->size(), piece_bytes,
+                *machine_map,  pieces_in_flight,    is_lossy(codec),
+                goes_both_ways};
   // An average of finite values is finite, however they are rounded.
   if (round == 0 && is_lossy(codec) && call.signature.operation != Operation::kAverage) {
     agree_on_range(call, here, steps);

@@ -14,6 +14,7 @@ struct Schedule {
   // For the pieces that leave a machine. Ranks may differ in it only if none of theirs is lossy.
   Codec codec = Codec::kNone;
   size_t pieces_in_flight = algorithms::kLeastPiecesInFlight;
+  bool goes_both_ways = false;
 
   // Appends this rank's steps of a round, and returns whether another round follows.
   bool describe(const Call& call, int rank, size_t round, algorithms::Steps& steps) const;

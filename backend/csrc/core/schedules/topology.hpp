@@ -8,17 +8,33 @@
 
 namespace pytorch_mpi {
 
+// Between machines, and each at its worst. All rates are in bytes a second.
+struct Speeds {
+  double rate = 0;   // With all links in use. It is zero until it has been measured.
+  double delay = 0;  // In seconds, one way.
+  int links = 1;     // The TCP connections that share this rate. RDMA has none.
+  double codec_rate = 0;
+};
+
+inline Speeds slowest_of(const std::vector<Speeds>& all) {
+  Speeds slowest = all.at(0);
+  for (const Speeds& each : all) {
+    slowest = {std::min(slowest.rate, each.rate), std::max(slowest.delay, each.delay),
+               std::min(slowest.links, each.links), std::min(slowest.codec_rate, each.codec_rate)};
+  }
+  return slowest;
+}
+
 struct Topology {
   MachineMap machine_map;
   // Whether shared-memory queues carry the collectives. Otherwise MPI does.
   bool shares_memory;
   // The most that the transport takes in one message.
   size_t largest_piece;
-  // In bytes a second, of the slowest link between two machines. Zero on one machine.
-  double link_rate = 0;
+  Speeds speeds{};  // As they are by default, on one machine.
   Compression compression = Compression::kOff;
-  // In seconds, one way, of the link on which it is longest.
-  double link_delay = 0;
+  // Whether cables join the machines in place of a switch. Their ring then follows those.
+  bool is_cabled = false;
 
   // Whether several ranks can send through one port. Two ranks cannot.
   bool crosses_a_switch() const { return machine_map.size() > 2 && machine_map.machines() > 1; }

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <future>
 
+#include "mpi/relay.hpp"
 #include "torch/pending_calls.hpp"
 #include "torch/process/launcher.hpp"
 
@@ -32,12 +33,23 @@ void keep_connections_open() {
   _exit(0);
 }
 
-// It waits for no other rank, since some may be saving and some may have died of the signal. Those
-// that wait for this one raise, and can then run their own handlers.
+// The others' last messages may have to pass through this rank.
+void relay_for_the_others() {
+  const auto pass = session.gate.enter();
+  for (int peer = 0; pass && relay::cabling() && peer < session.size; ++peer) {
+    wait_until([&] {
+      return !launcher::is_job_stopping() || !launcher::may_relay() || runtime::has_exited(peer);
+    });
+  }
+}
+
+// Unless it relays, it waits for no other rank, since some may be saving and some may have died of
+// the signal. Those that wait for this one raise, and can then run their own handlers.
 [[noreturn]] void leave_stopping_job(int status) {
   std::fflush(nullptr);
   try {
     runtime::say_goodbye();
+    relay_for_the_others();
   } catch (const std::exception& error) {
     log_line(error.what());
   }

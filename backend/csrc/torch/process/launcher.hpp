@@ -26,6 +26,15 @@ inline bool is_job_stopping() {
   return is_bound;
 }
 
+// Ranks that save their work together still need their relays. But a poll would abort a job in
+// which some have died of the signal, while another is saving.
+inline bool may_relay() {
+  if (!is_job_stopping()) return true;
+  static std::once_flag have_those_died;
+  std::call_once(have_those_died, [] { std::this_thread::sleep_for(Duration(500)); });
+  return !runtime::has_peer_hung_up();
+}
+
 // For a worker that has taken a placeholder's rank: mpirun ends only the placeholder, which holds
 // the other end of this pipe.
 inline void exit_when_closed(int pipe) {
