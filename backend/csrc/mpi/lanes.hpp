@@ -45,13 +45,15 @@ class Lanes {
 
   // The last request finishes only once the peer has asked for the payload. Nothing is tested in
   // between, because MPI would send its own answers then, and deal the parts out unevenly.
-  std::vector<MPI_Request> send_payload(int peer, const Spans& parts, int way) const {
+  std::vector<MPI_Request> send_payload(int peer, const Spans& parts, int way, int links) const {
     const bool is_direct = !is_relayed(peer);
     const int lane = is_direct ? kPayloads : relayed_lane(session.rank, way);
     std::vector<MPI_Request> requests;
-    for (const Span& part : parts)
-      requests.push_back(
-          send(peer, part, lane, way, &part == &parts.back() ? MPI_Issend : MPI_Isend));
+    for (const Span& part : parts) {
+      // Open MPI's TCP moves on to the next link after an MPI_Issend, but skips one for MPI_Isend.
+      const bool is_synchronous = links > 1 || &part == &parts.back();
+      requests.push_back(send(peer, part, lane, way, is_synchronous ? MPI_Issend : MPI_Isend));
+    }
     if (is_direct) return requests;
     const int answers = relayed_lane(members_.world_rank(peer), kAcknowledgements);
     requests.push_back(receive(MPI_ANY_SOURCE, {}, answers));

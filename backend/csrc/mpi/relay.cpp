@@ -15,6 +15,7 @@ using runtime::check;
 
 // The thread never spins, since the program needs the cores. It naps longer as it stays idle.
 constexpr std::chrono::microseconds kShortestNap{100}, kLongestNap{2000};
+constexpr size_t kLeastBulk = 24 << 10;
 
 struct Address {
   int world_rank;
@@ -46,10 +47,11 @@ class Relay {
     const int hop = cabling.next_hop(session.rank, to.world_rank, to.way);
     const bool is_last = hop == to.world_rank;
     const MPI_Comm of_group = to.is_transfer ? session.for_transfers : session.for_collectives;
+    // As in Lanes::send_payload(), so that two cables side by side both get some.
+    const auto isend = bytes.size >= kLeastBulk ? MPI_Issend : MPI_Isend;
     MPI_Request request;
-    check(MPI_Isend(bytes.data, static_cast<int>(bytes.size), MPI_BYTE, hop,
-                    is_last ? to.tag : to.as_tag(), is_last ? of_group : session.for_relays,
-                    &request),
+    check(isend(bytes.data, static_cast<int>(bytes.size), MPI_BYTE, hop,
+                is_last ? to.tag : to.as_tag(), is_last ? of_group : session.for_relays, &request),
           "MPI_Isend");
     return request;
   }

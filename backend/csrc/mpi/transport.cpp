@@ -15,7 +15,7 @@ struct alignas(kLargestElement) Cover {
   int32_t sender;
   bool is_enclosed;  // Even an empty payload may not be.
   bool has_marker;
-  uint8_t fragments_in_a_set;  // Zero if the payload is whole.
+  uint8_t links;  // The payload has as many fragments for each. With none, it is whole.
   uint8_t way;
 };
 
@@ -27,9 +27,9 @@ Cover cover_of(const std::byte* envelope) {
 
 Spans parts_of(const Cover& cover, const Piece& payload) {
   const Span whole{payload.bytes.data, cover.header.bytes};
-  const size_t set = cover.fragments_in_a_set;
-  if (set == 0 || whole.size <= kFragmentBytes) return {whole};
-  Spans parts(divide_up(whole.size, set * kFragmentBytes) * set);
+  const size_t links = cover.links;
+  if (links == 0 || whole.size <= kFragmentBytes) return {whole};
+  Spans parts(divide_up(whole.size, links * kFragmentBytes) * links);
   for (size_t i = 0; i < parts.size(); ++i)
     parts[i] = whole.piece(i, divide_up(whole.size, parts.size()));
   return parts;
@@ -63,8 +63,7 @@ MpiTransport::~MpiTransport() {
 }
 
 void MpiTransport::adapt_to(const Topology& topology) {
-  // Open MPI deals short messages out to its links in turn, so each link needs as many.
-  fragments_in_a_set_ = topology.speeds.links;
+  tcp_links_ = topology.speeds.links;
   if (traffic_ == Traffic::kCollectives) most_outgoing_ = outgoing_for(pieces_in_flight(topology));
 }
 
@@ -95,7 +94,7 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
                     members_.rank(),
                     is_enclosed,
                     is_enclosed && post_marker_if_due(peer),
-                    payload.is_on_device ? uint8_t{0} : fragments_in_a_set_,
+                    payload.is_on_device ? uint8_t{0} : tcp_links_,
                     static_cast<uint8_t>(is_enclosed ? 0 : link.payloads_sent++ % Cabling::kWays)};
   sent.envelope.reset(new std::byte[sizeof cover + copied_bytes]);
   std::memcpy(sent.envelope.get(), &cover, sizeof cover);
@@ -109,7 +108,7 @@ void MpiTransport::send(int peer, const Header& header, const Piece& payload) {
     if (!may_take_two_ways) link.enclosed_run = 0;
     sent.message.payload = is_copied ? Piece{copy} : payload;
     const Spans parts = parts_of(cover, sent.message.payload);
-    for (const MPI_Request request : lanes_.send_payload(peer, parts, cover.way))
+    for (const MPI_Request request : lanes_.send_payload(peer, parts, cover.way, cover.links))
       track(request, sent);
   }
   // Behind one that is under way, a collective's message still counts for has_room().
@@ -124,7 +123,7 @@ bool MpiTransport::post_marker_if_due(int peer) {
   if (!is_finished(link.marker)) return false;
   link.backlog -= std::exchange(link.marked, 0);
   if (link.backlog <= kLongestBacklog / 2) return false;
-  std::vector<MPI_Request> requests = lanes_.send_payload(peer, {Span{}}, 0);
+  std::vector<MPI_Request> requests = lanes_.send_payload(peer, {Span{}}, 0, 1);
   link.marker = requests.back();
   if (requests.size() > 1) MPI_Request_free(&requests[0]);
   link.marked = link.backlog;

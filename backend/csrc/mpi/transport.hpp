@@ -4,7 +4,7 @@
 // by itself, and is received only once the envelope has said how long it is. That is needed because
 // Open MPI writes all of a large message, however short the receive is.
 //
-// On a slow link, that payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer
+// Over TCP, that payload travels in *fragments* that Open MPI's TCP sends eagerly. A longer
 // one would wait for the receiver's answer, which queues behind the receiver's own data, so that
 // the two directions of a link took turns. The last fragment is synchronous, which holds the sender
 // back. Nothing holds back an envelope, so in a long run of small payloads some follow by
@@ -82,7 +82,7 @@ class MpiTransport final : public Transport {
   const Members& members_;
   const Lanes lanes_;
   const Traffic traffic_;
-  uint8_t fragments_in_a_set_ = 1;
+  uint8_t tcp_links_ = 1;
   size_t most_outgoing_;
   std::vector<Link> links_;
   std::list<Unread> unread_;
