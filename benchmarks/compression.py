@@ -18,7 +18,7 @@ from pytorch_mpi.bench.options import names_from, parse_samples
 from pytorch_mpi.bench.table import format_size
 
 HERE = Path(__file__).resolve().parent
-_SLOW = (Cluster(2, rate="1gbit"), Cluster(4, rate="400mbit"))
+_SLOW = (Cluster(2, rate=1000), Cluster(4, rate=250))
 PARTS = {
     "gradients": _SLOW,
     "noise": _SLOW,
@@ -85,7 +85,7 @@ def main() -> None:
         )
         for part in args.parts:
             for cluster in PARTS[part]:
-                print(f"## {part}: hosts: {cluster.hosts}, rate: {cluster.rate or 'no limit'}\n")
+                print(f"## {part}: hosts: {cluster.hosts}, Mbit/s: {cluster.rate or 'no limit'}\n")
                 print(measure(part, cluster, args), end="\n\n", flush=True)
     except (OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")

@@ -6,9 +6,15 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-SWITCH = Path(__file__).resolve().parent.parent / "tests" / "backend" / "switch.sh"
+HERE = Path(__file__).resolve().parent
+NETWORKS = HERE.parent / "tests" / "backend"
+# In microseconds. A Jetson's network port holds interrupts back for up to that long.
+USUAL_DELAY = 500
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts"]
 ISOLATED += ["--pid", "--fork", "--kill-child", "--mount-proc"]
+
+# About what an x86 core takes to code and decode a byte.
+_CODEC_NANOSECONDS = 1
 
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path(), "/usr/sbin"]),
@@ -30,12 +36,27 @@ def output_of(*command: object, **variables: str) -> str:
 
 
 class Cluster(NamedTuple):
+    """Two cores cannot fill many gigabit links, so slower ones stand for those.
+
+    The delay and the codec are given for a gigabit link, and are slowed as much as the link is.
+    """
+
     hosts: int
     ranks_on_each: int = 1
-    # Of each link and of each port, as tc writes them.
-    rate: str = ""
+    rate: int = 0  # In Mbit/s, of each link and each port. Zero is no limit.
     queue: str = "128kb"
-    delay: int = 0  # In microseconds, from host to host.
+    delay: int = USUAL_DELAY
+    codec: float = 1  # How many times as slow as on this machine.
+    # As switch.sh takes them. They then have `rate`, and the switch a quarter of it.
+    cables: str = ""
+
+    @property
+    def slowdown(self) -> float:
+        return 1000 / self.rate if self.rate else 0
+
+    @property
+    def real_delay(self) -> int:
+        return round(self.delay * self.slowdown)
 
     def unavailable_reason(self) -> str | None:
         if self.hosts == 1:
@@ -43,7 +64,7 @@ class Cluster(NamedTuple):
         probe = "ip link add type bridge && ip link add name lan type veth"
         if self.rate:
             probe += " && tc qdisc add dev lan root tbf rate 1gbit burst 70kb limit 1mb"
-        if self.delay:
+        if self.real_delay:
             probe += " && ip tuntap add mode tap"
         command = [*ISOLATED, "sh", "-c", probe]
         outcome = subprocess.run(command, env=_ENVIRONMENT, capture_output=True, text=True)
@@ -51,12 +72,24 @@ class Cluster(NamedTuple):
             return None
         return f"it needs iproute2, user namespaces and the kernel's help: {outcome.stderr.strip()}"
 
-    def on_first_host(self, folder: Path) -> list[object]:
+    def _on_first_host(self, folder: Path) -> list[object]:
         """Return the words that make the hosts, to put before a command."""
         if self.hosts == 1:
             return []
-        shape = [f"RATE={self.rate}", f"QUEUE={self.queue}", f"DELAY={self.delay}"]
-        return [*ISOLATED, "env", *shape, SWITCH, folder, self.hosts]
+        shape = [f"QUEUE={self.queue}", f"DELAY={self.real_delay}", f"CABLES={self.cables}"]
+        if self.rate:
+            switch = self.rate // 4 if self.cables else self.rate
+            shape += [f"RATE={switch}mbit", f"CABLE_RATE={self.rate}mbit"]
+        return [*ISOLATED, "env", *shape, NETWORKS / "switch.sh", folder, self.hosts]
+
+    def _on_each_rank(self, folder: Path) -> list[object]:
+        words: list[object] = [sys.executable, NETWORKS / "on_cables.py"] if self.cables else []
+        if (times := self.codec * self.slowdown) > 1:
+            library = folder / "slow_codec.so"
+            output_of("mpicc", "-O2", "-shared", "-fPIC", HERE / "slow_codec.c", "-o", library)
+            added = (times - 1) * _CODEC_NANOSECONDS
+            words += ["env", f"LD_PRELOAD={library}", f"SLOW_CODEC={added}"]
+        return words
 
     def run(self, folder: Path, *program: object) -> None:
         ranks = self.hosts * self.ranks_on_each
@@ -70,4 +103,5 @@ class Cluster(NamedTuple):
                 mpirun += ["--mca", "mpi_yield_when_idle", "1"]
         else:
             mpirun.append("--oversubscribe")
-        sys.stderr.write(output_of(*self.on_first_host(folder), *mpirun, sys.executable, *program))
+        rank = [*self._on_each_rank(folder), sys.executable, *program]
+        sys.stderr.write(output_of(*self._on_first_host(folder), *mpirun, *rank))

@@ -8,7 +8,7 @@ checkout=$(realpath "$(dirname "$0")/..")
 
 packages=(
   python3-torch libtorch-dev pybind11-dev libopenmpi-dev libzstd-dev python3-dev python3-pip
-  python3-scikit-build-core g++ cmake ninja-build iproute2 iperf3 hostname
+  python3-scikit-build-core g++ cmake ninja-build iproute2 hostname
 )
 
 # The mounts end with the command. pivot_root, because a chroot may not make user namespaces.
@@ -34,7 +34,7 @@ if [[ $(cat "$root/.complete" 2>/dev/null) != "${packages[*]}" ]]; then
     [[ -x $root/usr/bin/apt-get && ! -e $root/debootstrap ]] ||
       debootstrap --variant=minbase trixie "$root" ${MPIFORGE_DEBIAN_MIRROR:+"$MPIFORGE_DEBIAN_MIRROR"}
     cp /etc/hosts "$root/etc/hosts"
-    # No service may start, such as iperf3's.
+    # No service may start.
     printf '#!/bin/sh\nexit 101\n' >"$root/usr/sbin/policy-rc.d"
     chmod +x "$root/usr/sbin/policy-rc.d"
     inside DEBIAN_FRONTEND=noninteractive \

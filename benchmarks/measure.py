@@ -5,10 +5,10 @@ import json
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,48 +35,42 @@ class Setting(NamedTuple):
     only_gloo: bool = False  # Where MPI's own collectives take seconds.
 
 
-def _on_switch(hosts: int, ranks_on_each: int, rate: str) -> Setting:
-    return Setting(
-        Cluster(hosts, ranks_on_each, rate), names.OPERATIONS, (8 << 20,), only_gloo=True
-    )
+def _on_links(cluster: Cluster, operations: tuple[str, ...] = names.OPERATIONS[:2]) -> Setting:
+    return Setting(cluster, operations, (16 << 20,), only_gloo=True)
 
 
-# More hosts get slower links, so that two cores are not the limit.
+# More hosts get slower links, so that two cores are not the limit. A ring's hosts are listed in
+# another order than they are cabled.
 SETTINGS = {
     names.ONE_MACHINE: Setting(Cluster(1, 2), names.OPERATIONS, names.ALL_SIZES),
     names.FOUR_RANKS: Setting(Cluster(1, 4)),
     names.TCP: Setting(Cluster(2)),
-    names.SHAPED: Setting(Cluster(2, rate="1gbit")),
-    names.THREE_HOSTS: _on_switch(3, 1, "400mbit"),
-    names.FOUR_HOSTS: _on_switch(4, 1, "400mbit"),
-    names.EIGHT_HOSTS: _on_switch(8, 1, "200mbit"),
-    names.TWO_HOSTS_OF_FOUR: _on_switch(2, 4, "400mbit"),
-    names.FOUR_HOSTS_OF_TWO: _on_switch(4, 2, "400mbit"),
+    names.SHAPED: _on_links(Cluster(2, rate=1000), names.OPERATIONS),
+    names.THREE_HOSTS: _on_links(Cluster(3, rate=250), names.OPERATIONS),
+    names.FOUR_HOSTS: _on_links(Cluster(4, rate=250), names.OPERATIONS),
+    names.EIGHT_HOSTS: _on_links(Cluster(8, rate=125)),
+    names.TWO_HOSTS_OF_FOUR: _on_links(Cluster(2, 4, 250)),
+    names.FOUR_HOSTS_OF_TWO: _on_links(Cluster(4, 2, 250)),
+    names.RING_OF_FOUR: _on_links(Cluster(4, rate=200, cables="1-3 3-2 2-4 4-1")),
+    names.RING_OF_SIX: _on_links(Cluster(6, rate=200, cables="1-3 3-5 5-2 2-6 6-4 4-1")),
+    names.FOUR_LINKS: _on_links(Cluster(2, rate=200, cables="1-2 1-2 1-2 1-2")),
 }
-
-
-def link_speed(on_hosts: list[object]) -> float:
-    """Return the bytes per second that iperf3 gets in each direction, with both in use."""
-    script = """
-        "$PRTE_MCA_plm_ssh_agent" 10.77.0.2 iperf3 --server --one-off --daemon
-        sleep 0.5
-        iperf3 --client 10.77.0.2 --bidir --omit 1 --time 3 --json
-    """
-    end = json.loads(output_of(*on_hosts, "sh", "-ec", script))["end"]
-    directions = (end["sum_received"], end["sum_received_bidir_reverse"])
-    return sum(float(each["bits_per_second"]) for each in directions) / 2 / 8
+# The all-reduces that bound tensor-parallel decoding.
+_SMALL_SIZES = (8 << 10, 128 << 10)
 
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     setting = SETTINGS[name]
-    cluster = setting.cluster._replace(
-        queue=args.queue, delay=args.delay * bool(setting.cluster.rate)
-    )
+    cluster = setting.cluster._replace(queue=args.queue, delay=args.delay, codec=args.codec)
     if reason := cluster.unavailable_reason():
         return {"skipped": reason}
+    sizes = [size for sizes in args.sizes for size in sizes]
+    cases = [*product(args.operations or setting.operations, sizes or setting.sizes)]
+    if cluster.rate and not (sizes or args.operations):
+        cases = [*product(["all_reduce"], _SMALL_SIZES), *cases]
     plan = {
-        "operations": args.operations or setting.operations,
-        "sizes": [size for sizes in args.sizes for size in sizes] or setting.sizes,
+        "cases": cases,
+        "trains": name == names.SHAPED and not sizes,
         "dtype": args.dtype,
         "samples": max(2, args.samples // 3) if cluster.rate else args.samples,
         "extras": name == names.ONE_MACHINE and not args.sizes,
@@ -89,10 +83,7 @@ def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
 
     results: Json = json.loads((folder / "results").read_text())
     if cluster.rate:
-        results["queue"] = cluster.queue
-        results["delay"] = cluster.delay
-    if name == names.SHAPED and shutil.which("iperf3"):
-        results["link_bytes_per_second"] = link_speed(cluster.on_first_host(folder))
+        results |= {"queue": cluster.queue, "delay": cluster.real_delay}
     if plan["extras"]:
         command = [sys.executable, "-c", _TIME_IMPORT]
         results["import_seconds"] = [

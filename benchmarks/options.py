@@ -2,6 +2,7 @@
 
 import argparse
 
+from hosts import USUAL_DELAY
 from names import DTYPES, OPERATIONS, SETTINGS
 
 from pytorch_mpi.bench.options import names_from, parse_samples, parse_sizes
@@ -11,6 +12,12 @@ def _microseconds(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 500")
     return int(text)
+
+
+def _factor(text: str) -> float:
+    if not (text.replace(".", "", 1).isdecimal() and float(text) >= 1):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 up, such as 2.5")
+    return float(text)
 
 
 def parser_for(
@@ -29,14 +36,21 @@ def parser_for(
         "--samples", type=parse_samples, default=15, help="for each figure (default: %(default)s)"
     )
     parser.add_argument(
-        "--queue", choices=("128kb", "4mb"), default="128kb", help="of a switch's port"
+        "--queue", choices=("128kb", "1mb", "4mb"), default="128kb", help="of a switch's port"
     )
     parser.add_argument(
         "--delay",
         type=_microseconds,
-        default=0,
+        default=USUAL_DELAY,
         metavar="MICROSECONDS",
-        help="from host to host, on links that have a rate (default: %(default)s)",
+        help="from host to host, on a gigabit link; slower ones have more (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--codec",
+        type=_factor,
+        default=1,
+        metavar="FACTOR",
+        help="make the codec so many times as slow, as on a board's core",
     )
     for option, choices in (("--settings", tuple(SETTINGS)), ("--operations", OPERATIONS)):
         parser.add_argument(

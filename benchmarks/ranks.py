@@ -1,7 +1,6 @@
 """One rank of a comparison: `ranks.py PLAN RESULTS`. measure.py writes the plan."""
 
 import importlib
-import itertools
 import json
 import re
 import socket
@@ -21,9 +20,13 @@ SECONDS_PER_SAMPLE = 0.04
 Groups = dict[str, dist.ProcessGroup]
 
 
+def without_builtin(groups: Groups) -> Groups:
+    return {name: group for name, group in groups.items() if name != BUILTIN}
+
+
 def time_collective(case: Case, groups: Groups, plan: Json) -> Json:
     if plan["only_gloo"]:
-        loops = contenders.loops_for(case, {n: each for n, each in groups.items() if n != BUILTIN})
+        loops = contenders.loops_for(case, without_builtin(groups))
     else:
         loops = contenders.loops_for(case, groups, Path(plan["c_library"]))
     contenders.require_right(case, loops)
@@ -51,6 +54,11 @@ def time_half_precision(groups: Groups, samples: int) -> Json:
     most_calls = min(each.most_calls for each in refills)
     refill = timing.Refill(lambda: [each.restore() for each in refills], most_calls)
     return timing.time_interleaved(loops, samples, 4 * SECONDS_PER_SAMPLE, refill)
+
+
+def time_training(groups: Groups, batch: int, samples: int) -> Json:
+    steps = training.checked_steps(groups, batch)
+    return timing.time_interleaved(steps, samples, SECONDS_PER_SAMPLE)
 
 
 def peak_memory() -> int:
@@ -95,16 +103,17 @@ def main() -> None:
         "ranks": dist.get_world_size(),
         "collectives": [
             time_collective(Case(operation, plan["dtype"], size), groups, plan)
-            for operation, size in itertools.product(plan["operations"], plan["sizes"])
+            for operation, size in plan["cases"]
         ],
     }
     if plan["extras"]:
         results["overhead"] = time_overhead(groups, plan["samples"])
         results["half_precision"] = time_half_precision(groups, plan["samples"])
-        steps = training.checked_steps(groups)
-        results["training"] = timing.time_interleaved(steps, plan["samples"], SECONDS_PER_SAMPLE)
-        del steps
+        results["training"] = time_training(groups, 4, plan["samples"])
         results["extra_memory"] = extra_memory()
+    if plan["trains"]:
+        # With this batch, the backward pass lasts long enough to need the core that sends.
+        results["training"] = time_training(without_builtin(groups), 256, 2 * plan["samples"])
     if dist.get_rank() == 0:
         Path(sys.argv[2]).write_text(json.dumps(results))
     contenders.drain(groups)

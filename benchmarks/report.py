@@ -1,8 +1,8 @@
 """A comparison's results as Markdown."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 
-import goals
 import names
 from names import Json
 
@@ -20,6 +20,12 @@ def format_times(seconds: list[float], per_second: float = 1e6) -> str:
     return f"{median} ({low} to {high})"
 
 
+def lead_of(seconds: Json) -> float | None:
+    """Return how many times as fast ours is as the better of the peers that ran."""
+    times = [statistics.median(seconds[peer]) for peer in names.PEERS if peer in seconds]
+    return float(min(times) / statistics.median(seconds[names.OURS])) if times else None
+
+
 def markdown(results: Json) -> str:
     parts = [
         f"{results['processor']}, {results['cores']} cores, {results['mpi']}. Collectives of "
@@ -28,17 +34,6 @@ def markdown(results: Json) -> str:
     for name, setting in results["settings"].items():
         parts.append(f"## {names.SETTINGS[name]}")
         parts += [f"Skipped: {setting['skipped']}"] if "skipped" in setting else _describe(setting)
-    if judged := goals.judge(results):
-        rows = [
-            (
-                goal.subject,
-                f"{goal.relation} {goal.limit:.2g}",
-                "" if goal.measured is None else f"{goal.measured:.2f}",
-                goal.verdict(),
-            )
-            for goal in judged
-        ]
-        parts += ["## Goals", table(("What", "Goal", "Measured", "Verdict"), rows)]
     return "\n\n".join(parts)
 
 
@@ -48,18 +43,19 @@ def _describe(setting: Json) -> list[str]:
         parts.append(f"Each port of the switch queues {queue}.")
     if delay := setting.get("delay"):
         parts.append(f"A packet takes {delay:,} µs from host to host.")
-    if link := setting.get("link_bytes_per_second"):
-        parts.append(f"iperf3, in each direction at once: {link * 8 / 1e6:.0f} Mbit/s.")
     if "training" in setting:
-        types = [(name, format_times(times)) for name, times in setting["half_precision"].items()]
-        backends = [
-            (name, format_times(times, 1e3), format_number(setting["extra_memory"][name] / 2**20))
-            for name, times in setting["training"].items()
-        ]
+        steps = [(name, format_times(times, 1e3)) for name, times in setting["training"].items()]
+        parts.append(table(("Backend", "Training step in ms"), steps))
+    if "overhead" in setting:
         smallest = [(name, format_times(times)) for name, times in setting["overhead"].items()]
-        parts.append(table(("Backend", "all_reduce of 4 B"), smallest))
-        parts.append(table(("Type", "all_reduce of 16 Mi elements"), types))
-        parts.append(table(("Backend", "Training step in ms", "Extra MiB for 1 GiB"), backends))
+        types = [(name, format_times(times)) for name, times in setting["half_precision"].items()]
+        memory = [(name, format_number(n / 2**20)) for name, n in setting["extra_memory"].items()]
+        parts += [
+            table(("Backend", "all_reduce of 4 B"), smallest),
+            table(("Type", "all_reduce of 16 Mi elements"), types),
+            table(("Backend", "Extra MiB for an all_reduce of 1 GiB"), memory),
+            f"Milliseconds added to `import torch`: {format_times(setting['import_seconds'], 1e3)}",
+        ]
     return parts
 
 
@@ -67,7 +63,7 @@ def _collectives(rows: list[Json]) -> str:
     present = [name for name in names.CONTENDERS if any(name in row["seconds"] for row in rows)]
 
     def cells(row: Json) -> list[str]:
-        seconds, lead = row["seconds"], goals.lead(row["seconds"])
+        seconds, lead = row["seconds"], lead_of(row["seconds"])
         times = [format_times(seconds[name]) if name in seconds else "lacks it" for name in present]
         return [row["operation"], format_size(row["bytes"]), *times, f"{lead:.2f}" if lead else ""]
 

@@ -11,15 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from pytorch_mpi.bench.timing import Loop, loop_of
 
 _WIDTH, _LAYERS = 2048, 6  # 25.2 million parameters.
-_BATCH = 4
 
 
-def checked_steps(groups: dict[str, dist.ProcessGroup]) -> dict[str, Loop]:
+def checked_steps(groups: dict[str, dist.ProcessGroup], batch: int) -> dict[str, Loop]:
     """Return a training loop for each group, once it has given the gradients of one process."""
     torch.manual_seed(0)
     layers = [(torch.nn.Linear(_WIDTH, _WIDTH), torch.nn.ReLU()) for _ in range(_LAYERS)]
     model = torch.nn.Sequential(*(module for layer in layers for module in layer))
-    batches = torch.randn(dist.get_world_size(), _BATCH, _WIDTH)
+    batches = torch.randn(dist.get_world_size(), batch, _WIDTH)
     copies = {name: copy.deepcopy(model) for name in groups}
     _backward(model, batches)
 

@@ -23,12 +23,30 @@ END
 chmod +x "$folder/remote-shell"
 
 ip link add switch up type bridge
-if [ "${DELAY:-0}" != 0 ]; then
+[ "${DELAY:-0}" = 0 ] ||
   "${CXX:-c++}" -std=c++17 -O2 -o "$folder/delay_line" "$(dirname "$0")/delay_line.cpp"
-  # shellcheck disable=SC2046
-  "$folder/delay_line" $((DELAY / 2)) $(seq "$hosts" | sed 's/.*/port& lan&/') &
-  until ip link show "lan$hosts" >/dev/null 2>&1; do kill -0 $!; done
-fi
+
+# Usage: make_links MICROSECONDS END END [END END]...
+make_links() {
+  delay=$1
+  shift
+  if [ "$delay" != 0 ] && [ $# != 0 ]; then
+    "$folder/delay_line" "$delay" "$@" &
+    for end; do
+      until ip link show "$end" >/dev/null 2>&1; do kill -0 $!; done
+    done
+    return
+  fi
+  while [ $# != 0 ]; do
+    ip link add "$1" type veth peer name "$2"
+    shift 2
+  done
+}
+
+# shellcheck disable=SC2046
+make_links $((${DELAY:-0} / 2)) $(seq "$hosts" | sed 's/.*/port& lan&/')
+# shellcheck disable=SC2046
+make_links "${DELAY:-0}" $(seq "$(echo "${CABLES:-}" | wc -w)" | sed 's/.*/end&a end&b/')
 for number in $(seq "$hosts"); do
   unshare --net --uts sleep infinity &
   host=$! address=10.77.0.$number
@@ -40,7 +58,6 @@ for number in $(seq "$hosts"); do
     ip link set lo up
     ip link add docker0 up type veth peer name container
     ip address add 172.17.0.1/16 dev docker0"
-  [ "${DELAY:-0}" != 0 ] || ip link add "port$number" type veth peer name "lan$number"
   ip link set "port$number" up master switch
   ip link set "lan$number" netns "$host" name lan
   "$folder/remote-shell" "$address" "ip address add $address/24 dev lan; ip link set lan up"
@@ -54,9 +71,10 @@ done
 
 count=0
 for cable in ${CABLES:-}; do
-  count=$((count + 1)) name=cable$count
-  ip link add "$name" netns "$(cat "$folder/10.77.0.${cable%-*}.pid")" type veth \
-    peer name "$name" netns "$(cat "$folder/10.77.0.${cable#*-}.pid")"
+  count=$((count + 1))
+  name=cable$count
+  ip link set "end${count}a" netns "$(cat "$folder/10.77.0.${cable%-*}.pid")" name "$name"
+  ip link set "end${count}b" netns "$(cat "$folder/10.77.0.${cable#*-}.pid")" name "$name"
   for number in "${cable%-*}" "${cable#*-}"; do
     "$folder/remote-shell" "10.77.0.$number" "ip address add 10.79.$count.$number/24 dev $name
       ip link set $name up

@@ -1,4 +1,4 @@
-"""`pixi run bench`: that it measures, and judges rightly. Nothing depends on how fast it runs."""
+"""`pixi run bench`: that it measures, and compares rightly. Nothing depends on how fast it runs."""
 
 import importlib
 import json
@@ -8,46 +8,15 @@ import jobs
 import pytest
 
 BENCHMARKS = jobs.HERE.parent.parent / "benchmarks"
-MIB = 1 << 20
 
 
-@pytest.fixture
-def goals(monkeypatch):
+def test_the_lead_is_over_the_median_of_the_better_peer_that_ran(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module("goals")
-
-
-def row(size, ours, builtin, gloo):
-    times = {"pytorch-mpi": ours, "PyTorch's MPI": builtin, "Gloo": gloo}
-    # The outlier shows that medians are compared.
-    seconds = {name: [time, time, 100] for name, time in times.items() if time}
-    return {"operation": "all_reduce", "bytes": size, "seconds": seconds}
-
-
-def verdicts(goals, name, **setting):
-    judged = goals.judge({"dtype": "float32", "settings": {name: setting}})
-    return [(goal.measured and round(goal.measured, 2), goal.verdict()) for goal in judged]
-
-
-def test_goals_compare_medians_with_each_peer_and_with_the_better_one(goals):
-    rows = [row(4, 1, 1.7, 30), row(MIB, 10, 20, 9)]
-    assert verdicts(goals, "one-machine", collectives=rows) == [
-        (1.7, "MISSED"),
-        (30, "holds"),
-        (0.9, "MISSED"),
-    ]
-
-
-def test_a_goal_without_its_peer_is_not_called_met(goals):
-    judged = verdicts(goals, "one-machine", collectives=[row(4, 1, None, 30)])
-    assert judged[0] == (None, "not measured")
-
-
-def test_a_shaped_link_is_judged_by_its_share_of_the_rate(goals):
-    rows = [row(16 * MIB, 1, 2, 3)]
-    rows[0]["seconds"]["Without compression"] = [2, 2]
-    judged = verdicts(goals, "tcp-1gbit", collectives=rows, link_bytes_per_second=10 * MIB)
-    assert judged == [(2, "holds"), (0.8, "MISSED")]
+    lead_of = importlib.import_module("report").lead_of
+    ours = {"pytorch-mpi": [2, 2, 100], "MPI from C": [1]}
+    assert lead_of(ours | {"PyTorch's MPI": [3, 3, 100], "Gloo": [1, 5, 5]}) == 1.5
+    assert lead_of(ours | {"Gloo": [1, 5, 5]}) == 2.5
+    assert lead_of(ours) is None
 
 
 @pytest.mark.slow
@@ -63,6 +32,20 @@ def test_a_short_comparison_gives_samples_tables_and_a_plot(tmp_path):
         assert all(len(times) == 2 and min(times) > 0 for times in measured["seconds"].values())
     assert "| all_to_all | 4 KiB |" in outcome.stdout
     assert (tmp_path / "performance.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_slower_link_has_as_much_more_delay_also_on_cables(tmp_path):
+    pytest.importorskip("matplotlib", reason="only the default environment can draw the plot")
+    options = ["--python", sys.executable, "--output", tmp_path, "--samples=2"]
+    options += ["--settings=ring-of-four", "--operations=all_reduce", "4"]
+    jobs.finish(jobs.start([sys.executable, BENCHMARKS / "run.py", *options])).succeeded()
+    ring = json.loads((tmp_path / "results.json").read_text())["settings"]["ring-of-four"]
+    if "skipped" in ring:
+        pytest.skip(ring["skipped"])
+    # The opposite host is two cables away, each of five times the usual half a millisecond.
+    assert ring["delay"] == 2500
+    assert min(ring["collectives"][0]["seconds"]["pytorch-mpi"]) > 0.9 * 2 * 2500e-6
 
 
 @pytest.mark.slow

@@ -273,6 +273,20 @@ def test_sparks_that_have_no_cable_to_each_other_also_get_the_management_port(cl
     assert {(facts[UCX[1]], facts[UCX[2]]) for facts in ranks} == {("y", "ucx")}
 
 
+def test_infiniband_is_not_given_up_for_cables_that_need_relays(cluster, node1):
+    def roce(host):
+        script = ""
+        for name in (name for name in ("c12a", "c23a") if host.name[-1] in name):
+            port = f"/sys/class/infiniband/{name}/ports/1"
+            script += f"cp -r /sys/class/infiniband/mlx5_0 /sys/class/infiniband/{name};"
+            script += f"echo {name} >{port}/gid_attrs/ndevs/0; echo Ethernet >{port}/link_layer;"
+        return host.changed(script, "true")
+
+    infiniband = with_rdma(cluster, "InfiniBand", lambda _: [("mlx5_0", "")])
+    with cabled(cluster, "12a", "23a"), infiniband, cluster.changing_all(roce):
+        assert column(run(node1, "show.py", *UCX), "UCX_NET_DEVICES") == ["mlx5_0:1"] * 3
+
+
 def test_infiniband_is_used_unless_the_user_chooses_otherwise(cluster, node1):
     def chosen(*options):
         facts = run(node1, *options, "show.py", *UCX)[1]

@@ -81,6 +81,7 @@ TEST_CASE("on any connected cabling, both ways are shortest and keep to the cabl
         for (int way = 0; from != to && way < Cabling::kWays; ++way) {
           const int hop = cabling.next_hop(from, to, way);
           CHECK(apart[from][hop] == 1);
+          CHECK((hop == to || cabling.relays(hop)));
           CHECK(apart[hop][to] == apart[from][to] - 1);
         }
       }
@@ -98,6 +99,7 @@ TEST_CASE("a host's lowest rank relays, and the last hop goes straight to the re
   CHECK(cabling.next_hop(3, 0, 0) == 0);
   CHECK(cabling.next_hop(6, 5, 0) == 5);
   CHECK(cabling.place_in_walk(5) == 2);
+  for (int rank = 0; rank < 7; ++rank) CHECK(cabling.relays(rank) == (rank == 1));
 }
 
 TEST_CASE("a ring's cables share the load evenly, in whatever order the hosts are listed") {

@@ -101,27 +101,27 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   topology.largest_piece = options.chunk_bytes;
 
   members.set_addresses(addresses);
-  auto for_transfers = std::make_unique<MpiTransport>(session.for_transfers, members, addresses,
-                                                      MpiTransport::Traffic::kTransfers);
-  MpiTransport& transfers = *for_transfers;
-  channels->for_transfers = std::move(for_transfers);
-  if (!topology.shares_memory) {
+  using Traffic = MpiTransport::Traffic;
+  if (topology.shares_memory) {
+    memory->stop_offering();
+    topology.largest_piece = std::min(topology.largest_piece, SharedQueues::kSlotBytes);
+    channels->for_collectives = std::make_unique<SharedQueues>(
+        std::shared_ptr<std::byte>(memory, memory->data()), rank, size);
+  } else {
     auto transport = std::make_unique<MpiTransport>(session.for_collectives, members, addresses,
-                                                    MpiTransport::Traffic::kCollectives);
+                                                    Traffic::kCollectives);
     if (topology.machine_map.machines() > 1 && topology.speeds.rate == 0) {
       topology.speeds =
           measure_speeds(handshake, members, topology.machine_map, *transport, timeout);
       if (size == session.size) speeds_of_world = new Speeds(topology.speeds);
     }
     transport->adapt_to(topology);
-    transfers.adapt_to(topology);
     channels->for_collectives = std::move(transport);
-    return channels;
   }
-  memory->stop_offering();
-  topology.largest_piece = std::min(topology.largest_piece, SharedQueues::kSlotBytes);
-  channels->for_collectives = std::make_unique<SharedQueues>(
-      std::shared_ptr<std::byte>(memory, memory->data()), rank, size);
+  auto transport = std::make_unique<MpiTransport>(session.for_transfers, members, addresses,
+                                                  Traffic::kTransfers);
+  transport->adapt_to(topology);
+  channels->for_transfers = std::move(transport);
   return channels;
 }
 

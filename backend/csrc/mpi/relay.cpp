@@ -76,6 +76,7 @@ class Relay {
   }
 
   const Cabling cabling;
+  const bool is_needed = cabling.relays(session.rank);
 
  private:
   // Only the holder of the mutex receives on this communicator, so it gets what it has probed.
@@ -112,6 +113,7 @@ std::atomic<Relay*> the_relay{nullptr};
 
 void start(Cabling cabling, bool (*may_poll)()) {
   the_relay = new Relay(std::move(cabling));
+  if (!is_on_this_rank()) return;
   std::thread([may_poll] {
     pthread_setname_np(pthread_self(), "mpi relay");
     for (; may_poll(); std::this_thread::sleep_for(the_relay.load()->nap())) {
@@ -130,6 +132,10 @@ const Cabling* cabling() {
   return the_relay ? &the_relay.load()->cabling : nullptr;
 }
 
+bool is_on_this_rank() {
+  return the_relay && the_relay.load()->is_needed;
+}
+
 int tags_for_each_tag() {
   return the_relay ? session.size * 2 * Cabling::kWays : 1;
 }
@@ -140,7 +146,7 @@ MPI_Request send(Span bytes, int world_rank, int tag, MPI_Comm communicator, int
 }
 
 void poll() {
-  if (Relay* relay = the_relay) relay->poll();
+  if (is_on_this_rank()) the_relay.load()->poll();
 }
 
 }  // namespace pytorch_mpi::relay

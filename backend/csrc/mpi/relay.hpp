@@ -12,11 +12,12 @@
 
 namespace pytorch_mpi::relay {
 
-// For all ranks to call before they make a group. A thread then relays while the program does not
-// poll, for as long as `may_poll` says.
+// For all ranks to call before they make a group. On those that relay, a thread then does so while
+// the program makes no call, for as long as `may_poll` says.
 void start(Cabling cabling, bool (*may_poll)());
 // Null without start().
 const Cabling* cabling();
+bool is_on_this_rank();
 
 // A relay's tag must hold the final one, so that MPI's largest is only so many times that.
 int tags_for_each_tag();

@@ -160,7 +160,9 @@ bool has_exited(int world_rank) {
 bool has_peer_hung_up() {
   std::vector<pollfd> sockets;
   for (const int socket : session.sockets) sockets.push_back({socket, POLLRDHUP, 0});
-  return poll(sockets.data(), sockets.size(), 0) > 0;
+  poll(sockets.data(), sockets.size(), 0);
+  return std::any_of(sockets.begin(), sockets.end(),
+                     [](const pollfd& socket) { return socket.revents & POLLRDHUP; });
 }
 
 Gate::Pass require_mpi() {

@@ -82,7 +82,7 @@ class MpiTransport final : public Transport {
   const Members& members_;
   const Lanes lanes_;
   const Traffic traffic_;
-  uint8_t tcp_links_ = 1;
+  uint8_t tcp_links_ = 2;  // So that the probe which counts them is dealt out evenly.
   size_t most_outgoing_;
   std::vector<Link> links_;
   std::list<Unread> unread_;

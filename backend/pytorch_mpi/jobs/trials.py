@@ -57,7 +57,9 @@ def _add_links(plain: Layout, rejected: Sequence[Ends], options: NetworkOptions)
         transport = "tcp"
 
     cables = [link for link in others if len(link.ends) < len(nodes)]
-    if not (links.connect_all(cables, len(nodes)) and _can_use(cables, nodes, transport)):
+    # InfiniBand reaches all, and so is better than cables that need relays.
+    suffice = links.join_every_pair if has_infiniband and transport != "tcp" else links.connect_all
+    if not (suffice(cables, len(nodes)) and _can_use(cables, nodes, transport)):
         others = [link for link in others if link not in cables]
     faults = try_ports([link.ends for link in others])
     working = [known, *(link for link, own in zip(others, faults, strict=True) if not own)]

@@ -91,7 +91,9 @@ def select(links: Sequence[Link], nodes: int) -> list[Link]:
     may_relay = not any(link.is_routed for link in shared)
     for weakest in cables:
         mesh = [link for link in cables if not weakest.beats(link)]
-        relaying_pays = may_relay and weakest.beats(shared[0]) and connect_all(mesh, nodes)
-        if relaying_pays or join_every_pair(mesh, nodes):
+        is_better = weakest.beats(shared[0]) and not any(
+            each.is_faster_than(weakest) for each in shared
+        )
+        if (may_relay and is_better and connect_all(mesh, nodes)) or join_every_pair(mesh, nodes):
             return mesh
     return [link for link in shared if not shared[0].beats(link)]

@@ -1,6 +1,6 @@
 """The variables that tell a rank's libraries which interfaces to use. The user's own stay."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pytorch_mpi.agent.features import SAME_SUBNET_SETTING
 from pytorch_mpi.cluster import protocol
@@ -22,7 +22,7 @@ def for_mpi(
     found: Sequence[Interface],
     infiniband_ports: Sequence[str],
     wanted: Collection[str],
-    given: Collection[str],
+    given: Mapping[str, str],
 ) -> dict[str, str]:
     """`own` is on the job's network. `wanted` is as in protocol.LINKS_VARIABLE."""
     links = [each for each in found if each.address in wanted] or [own]
@@ -38,9 +38,8 @@ def for_mpi(
     if protocol.RELAYED in wanted:
         # MPI's own messages need a way between any two hosts. Neighbours must keep off it.
         links, devices = [*links, own], list(dict.fromkeys([*devices, own.name]))
-        device = own.name.partition(":")[0]
-        chosen[f"OMPI_MCA_btl_tcp_latency_{device}"] = str(_LAST_RESORT_LATENCY)
-        chosen[f"OMPI_MCA_btl_tcp_bandwidth_{device}"] = "1"
+        chosen[f"OMPI_MCA_btl_tcp_latency_{own.name}"] = str(_LAST_RESORT_LATENCY)
+        chosen[f"OMPI_MCA_btl_tcp_bandwidth_{own.name}"] = "1"
     if not {TCP_INTERFACES, "OMPI_MCA_btl_tcp_if_exclude"}.intersection(given):
         # A name means the first address, and Open MPI's mask for /32 overflows.
         words = (link.name if link.is_first else f"{link.address}/31" for link in links)
@@ -52,4 +51,16 @@ def for_mpi(
         if len(devices) > 1:
             # Otherwise UCX may pair the ends of different cables.
             chosen["UCX_IB_ROCE_LOCAL_SUBNET"] = "y"
-    return {name: value for name, value in chosen.items() if name not in given}
+    chosen = {name: value for name, value in chosen.items() if name not in given}
+    if protocol.RELAYED in wanted and given.get("UCX_TLS"):
+        chosen["UCX_TLS"] = _allowing_tcp(given["UCX_TLS"])
+    return chosen
+
+
+def _allowing_tcp(transports: str) -> str:
+    """Without it, UCX cannot join hosts that have no cable. A caret begins a list to leave out."""
+    names = transports.removeprefix("^").split(",")
+    if not transports.startswith("^"):
+        return transports if {"all", "tcp"}.intersection(names) else f"{transports},tcp"
+    others = ",".join(name for name in names if name != "tcp")
+    return f"^{others}" if others else "all"

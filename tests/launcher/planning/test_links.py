@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pytorch_mpi.cluster.records import Interface
 from pytorch_mpi.doctor.link_checks import describe_cabling
-from pytorch_mpi.planning import links
+from pytorch_mpi.planning import links, routes
 
 
 def link(name, nodes, speed, measured=None, **facts):
@@ -41,8 +41,32 @@ def test_a_ring_of_four_is_taken_if_it_is_better_than_the_network_that_reaches_a
     assert chosen(4, management, *ring[:3]) == {"12", "23", "34"}
     assert chosen(4, management, *ring[::2]) == {"lan"}
     assert chosen(4, link("lan", "1234", 100_000, roce_port="r:1"), *ring) == {"lan"}
+    slow_ring = [link(pair, pair, 10_000, roce_port="r:1") for pair in ("12", "23", "34", "14")]
+    assert chosen(4, link("lan", "1234", 100_000), *slow_ring) == {"lan"}
     across = [link(pair, pair, 100_000, roce_port="r:1") for pair in ("13", "24")]
     assert chosen(4, management, *ring, *across) == {"12", "23", "34", "14", "13", "24"}
+
+
+@pytest.mark.parametrize(
+    ("own", "with_relays"),
+    [
+        ("rc,sm", "rc,sm,tcp"),
+        ("rc,tcp",) * 2,
+        ("all",) * 2,
+        ("^tcp", "all"),
+        ("^cuda,tcp", "^cuda"),
+    ],
+)
+def test_the_users_list_of_ucx_transports_gains_tcp_only_where_some_hosts_have_no_cable(
+    own, with_relays
+):
+    lan = Interface("eth0:1", "10.0.0.1", "10.0.0.0/24", 1000)
+    cable = Interface("cable", "10.1.0.1", "10.1.0.0/24", 100_000, roce_port="r:1")
+    facts, given = (lan, [lan, cable], []), {"UCX_TLS": own}
+    assert "UCX_TLS" not in routes.for_mpi(*facts, [cable.address], given)
+    variables = routes.for_mpi(*facts, [cable.address, "relayed"], given)
+    assert variables["UCX_TLS"] == with_relays
+    assert "OMPI_MCA_btl_tcp_latency_eth0:1" in variables
 
 
 def test_hosts_that_a_router_joins_take_no_cables_that_need_relays():

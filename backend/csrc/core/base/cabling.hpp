@@ -36,6 +36,16 @@ class Cabling {
   // Hosts that no cables join count as neighbours, since the job's network joins them.
   bool needs_relay(int from, int to) const { return distances_[hosts_[to]][hosts_[from]] > 1; }
 
+  // Whether a way between two other hosts can lead through this rank.
+  bool relays(int rank) const {
+    for (const int one : neighbours_[rank]) {
+      for (const int other : neighbours_[rank]) {
+        if (needs_relay(one, other)) return true;
+      }
+    }
+    return false;
+  }
+
   // The rank that gets a message for `to` next, which at the last hop is `to` itself.
   int next_hop(int from, int to, int way) const {
     if (!needs_relay(from, to)) return to;

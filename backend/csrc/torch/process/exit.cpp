@@ -36,7 +36,7 @@ void keep_connections_open() {
 // The others' last messages may have to pass through this rank.
 void relay_for_the_others() {
   const auto pass = session.gate.enter();
-  for (int peer = 0; pass && relay::cabling() && peer < session.size; ++peer) {
+  for (int peer = 0; pass && relay::is_on_this_rank() && peer < session.size; ++peer) {
     wait_until([&] {
       return !launcher::is_job_stopping() || !launcher::may_relay() || runtime::has_exited(peer);
     });
