@@ -44,7 +44,7 @@ constexpr size_t kLeastCompressedBytes = 64 << 10;
 // Below this lie losses and metrics, which should stay exact, and there is little to gain.
 constexpr size_t kLeastLossyBytes = 256 << 10;
 // The codec must be so many times as fast as the link, since its thread also moves the bytes.
-constexpr double kLeastLeadOfCodec = 2.5;
+constexpr double kLeastLeadOfCodec = 2;
 
 size_t total_bytes(const Spans& spans) {
   size_t bytes = 0;
