@@ -79,7 +79,6 @@ def main() -> None:
     args = parser.parse_args()
     try:
         args.output.mkdir(parents=True, exist_ok=True)
-        # The test hosts reach no network.
         huggingface_hub.snapshot_download(
             MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*.json"]
         )

@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "PYTORCH_MPI_COMPRESSION": "auto",  # The results' labels take the default for granted.
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # The test hosts have no DNS, which PyTorch warns about.
+    "HF_HUB_OFFLINE": "1",  # The test hosts reach no network.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
 }
@@ -49,6 +50,7 @@ class Cluster(NamedTuple):
     codec: float = 1  # How many times as slow as on this machine.
     # As switch.sh takes them. They then have `rate`, and the switch a quarter of it.
     cables: str = ""
+    congestion: str = ""  # TCP's control of it, in place of the kernel's default.
 
     @property
     def slowdown(self) -> float:
@@ -77,6 +79,7 @@ class Cluster(NamedTuple):
         if self.hosts == 1:
             return []
         shape = [f"QUEUE={self.queue}", f"DELAY={self.real_delay}", f"CABLES={self.cables}"]
+        shape.append(f"CONGESTION={self.congestion}")
         if self.rate:
             switch = self.rate // 4 if self.cables else self.rate
             shape += [f"RATE={switch}mbit", f"CABLE_RATE={self.rate}mbit"]

@@ -61,7 +61,9 @@ _SMALL_SIZES = (8 << 10, 128 << 10)
 
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     setting = SETTINGS[name]
-    cluster = setting.cluster._replace(queue=args.queue, delay=args.delay, codec=args.codec)
+    cluster = setting.cluster._replace(
+        queue=args.queue, delay=args.delay, codec=args.codec, congestion="reno" * args.reno
+    )
     if reason := cluster.unavailable_reason():
         return {"skipped": reason}
     sizes = [size for sizes in args.sizes for size in sizes]

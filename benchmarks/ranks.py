@@ -113,7 +113,7 @@ def main() -> None:
         results["extra_memory"] = extra_memory()
     if plan["trains"]:
         # With this batch, the backward pass lasts long enough to need the core that sends.
-        results["training"] = time_training(without_builtin(groups), 256, 2 * plan["samples"])
+        results["training"] = time_training(without_builtin(groups), 32, plan["samples"])
     if dist.get_rank() == 0:
         Path(sys.argv[2]).write_text(json.dumps(results))
     contenders.drain(groups)

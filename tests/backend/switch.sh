@@ -5,6 +5,7 @@
 # With $RATE, such as 400mbit, each link carries that much each way, and a port queues $QUEUE bytes.
 # With $DELAY, a packet takes so many microseconds from host to host. That needs /dev/net/tun.
 # $CABLES, such as "1-2 2-3", adds cables of $CABLE_RATE. The Cth is cableC, in 10.79.C.0/24.
+# $CONGESTION, such as reno, replaces the kernel's default for TCP's congestion control.
 # Start it in namespaces of its own, as test_network.py does: it mounts, and leaves processes behind.
 set -eu
 folder=$1 hosts=$2
@@ -56,6 +57,7 @@ for number in $(seq "$hosts"); do
   # As on real nodes, all have a docker0 with the same address, and it is listed first.
   "$folder/remote-shell" "$address" "hostname host$number
     ip link set lo up
+    ${CONGESTION:+echo $CONGESTION >/proc/sys/net/ipv4/tcp_congestion_control}
     ip link add docker0 up type veth peer name container
     ip address add 172.17.0.1/16 dev docker0"
   ip link set "port$number" up master switch

@@ -33,8 +33,9 @@ constexpr size_t kPiecesForEachCabledPeer = 4;
 // gains.
 constexpr size_t kMostPiecesUnpaced = 4;
 
-// Two ranks flood no port. But long pieces are late to start a codec's pipeline, and leave one of
-// two links idle while the other catches up.
+// Two ranks flood no port, so they can have more in flight, and longer pieces, which cost less for
+// each byte. Still longer ones would be late to start a codec's pipeline.
+constexpr double kPairsDelaysInFlight = 3;
 constexpr double kPairsPieceIsLonger = 2.5;
 
 // Up to here, a message to every peer at once costs less than several latencies in a row.
@@ -133,7 +134,9 @@ bool is_worth_doubling(const Call& call, const Topology& topology) {
 size_t piece_for_link(const Topology& topology) {
   constexpr size_t kPage = 4 << 10;
   const size_t bytes = topology.speeds.rate * kSecondsInPiece;
-  return std::max(kPieceOnSlowLink * std::max(topology.speeds.links, 1), bytes - bytes % kPage);
+  const size_t piece =
+      std::max(kPieceOnSlowLink * std::max(topology.speeds.links, 1), bytes - bytes % kPage);
+  return topology.machine_map.size() == 2 ? kPairsPieceIsLonger * piece : piece;
 }
 
 // That is two pieces for each peer, of which a port's queue can take two.
@@ -208,8 +211,8 @@ size_t pieces_in_flight(const Topology& topology) {
   const bool may_shrink = choose_exact_codec(SIZE_MAX, topology) != Codec::kNone;
   const double piece =
       piece_within(topology, piece_for_link(topology)) * (may_shrink ? kShrunkShare : 1);
-  const double more =
-      std::round(topology.speeds.rate * topology.speeds.delay * kDelaysInFlight / piece);
+  const double delays = topology.machine_map.size() == 2 ? kPairsDelaysInFlight : kDelaysInFlight;
+  const double more = std::round(topology.speeds.rate * topology.speeds.delay * delays / piece);
   const size_t least = topology.is_cabled
                            ? kPiecesForEachCabledPeer * (topology.machine_map.size() - 1)
                            : kLeastPiecesInFlight;
@@ -225,7 +228,7 @@ Schedule choose(const Call& call, int rank, const Topology& topology) {
     std::tie(schedule.algorithm, schedule.piece_bytes) =
         choose_for_switch(call, topology, schedule.codec);
   } else if (topology.machine_map.machines() > 1) {
-    schedule.piece_bytes = kPairsPieceIsLonger * piece_for_link(topology);
+    schedule.piece_bytes = piece_for_link(topology);
   }
   schedule.piece_bytes = piece_within(topology, schedule.piece_bytes);
   if (!schedule.algorithm) {
