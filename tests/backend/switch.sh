@@ -6,7 +6,7 @@
 # With $DELAY, a packet takes so many microseconds from host to host. That needs /dev/net/tun.
 # $CABLES, such as "1-2 2-3", adds cables of $CABLE_RATE. The Cth is cableC, in 10.79.C.0/24.
 # $CONGESTION, such as reno, replaces the kernel's default for TCP's congestion control.
-# Start it in namespaces of its own, as test_network.py does: it mounts, and leaves processes behind.
+# Start it in namespaces of its own, as networks.py does: it mounts, and leaves processes behind.
 set -eu
 folder=$1 hosts=$2
 shift 2

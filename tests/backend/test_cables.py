@@ -106,9 +106,7 @@ def test_a_send_passes_through_hosts_whose_programs_make_no_call_or_have_ended(t
 
 def test_a_relay_does_not_pile_up_what_a_late_receiver_has_not_asked_for(tmp_path):
     source = """
-        def peak():
-            (line,) = (line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-            return int(line.split()[1]) << 10
+        from memory import peak
         dist.init_process_group("mpi")
         ends, small = dist.new_group([0, 2]), torch.empty(1 << 13)
         dist.barrier()

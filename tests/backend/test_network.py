@@ -87,9 +87,7 @@ def test_a_link_carries_no_more_than_the_formulas_say(tmp_path, hosts, all_reduc
 
 def test_a_fast_sender_does_not_fill_the_memory_of_a_rank_that_waits_for_the_link(tmp_path):
     source = """
-        def peak():
-            (line,) = (line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-            return int(line.split()[1]) << 10
+        from memory import peak
         dist.init_process_group("mpi")
         parts = [torch.zeros(length) for length in (1, 1 << 24, 1)]
         own = torch.full_like(parts[dist.get_rank()], 7)

@@ -9,17 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from memory import kernel_figure, peak
 from random_cases import all_gather_single, reduce_scatter_single
 
 pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 
 MIB = 1 << 20
-
-
-def kernel_figure(path, name):
-    """Return a line of a /proc file that is given in kB, in bytes."""
-    line = next(line for line in Path(path).read_text().splitlines() if line.startswith(name))
-    return int(line.split()[1]) * 1024
 
 
 def resident():
@@ -42,9 +37,9 @@ def test_more_than_2_to_the_31_elements():
         return all(torch.equal(part, expected.expand_as(part)) for part in tensor.split(100_000))
 
     rows.copy_(pattern + rank)
-    peak_before = kernel_figure("/proc/self/status", "VmHWM:")
+    peak_before = peak()
     dist.all_reduce(rows)
-    assert kernel_figure("/proc/self/status", "VmHWM:") - peak_before < 64 * MIB
+    assert peak() - peak_before < 64 * MIB
     assert holds(rows, 2 * pattern + 1)
 
     dist.broadcast(rows.copy_(pattern + rank), 1)

@@ -45,14 +45,13 @@ void require_same_compression(const std::vector<Greeting>& greetings, const Memb
 
 // In the order of the cables, or else of the machines' first ranks.
 MachineMap map_machines(const std::vector<Greeting>& greetings) {
+  const Cabling* cabling = relay::cabling();
   std::vector<int> names;
   for (const Greeting& greeting : greetings) {
     const auto is_there = [&](const Greeting& other) { return other.machine == greeting.machine; };
     const int first =
         std::find_if(greetings.begin(), greetings.end(), is_there) - greetings.begin();
-    const Cabling* cabling = relay::cabling();
-    names.push_back((cabling ? cabling->place_in_walk(greeting.machine) : 0) * greetings.size() +
-                    first);
+    names.push_back(cabling ? cabling->place_in_walk(greeting.machine) : first);
   }
   return MachineMap(names);
 }

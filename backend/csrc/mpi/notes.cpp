@@ -3,7 +3,7 @@
 #include <list>
 #include <mutex>
 
-#include "mpi/runtime.hpp"
+#include "mpi/requests.hpp"
 
 namespace pytorch_mpi::notes {
 namespace {
@@ -21,11 +21,7 @@ std::mutex& mutex = *new std::mutex;
 std::list<Leaving>& leaving = *new std::list<Leaving>;
 
 void forget_those_that_have_left() {
-  leaving.remove_if([](Leaving& note) {
-    int has_left = 0;
-    check(MPI_Test(&note.request, &has_left, MPI_STATUS_IGNORE), "MPI_Test");
-    return has_left;
-  });
+  leaving.remove_if([](Leaving& note) { return is_finished(note.request); });
 }
 
 }  // namespace

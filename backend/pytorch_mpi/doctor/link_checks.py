@@ -39,10 +39,9 @@ def check_all(report: Report, layout: Layout) -> None:
 def describe_cabling(working: list[Link], nodes: list[Node]) -> str | None:
     """A cable is any link that reaches only some of the nodes."""
     cables = [link for link in working if len(link.ends) < len(nodes)]
-    pairs = [
-        pair for pair in combinations(nodes, 2) if any(c.ends.keys() >= {*pair} for c in cables)
-    ]
-    neighbours = {node: [n for n in nodes if {(node, n), (n, node)} & {*pairs}] for node in nodes}
+    joined = links.joined_pairs(cables)
+    pairs = [pair for pair in combinations(nodes, 2) if frozenset(pair) in joined]
+    neighbours = {node: [n for n in nodes if frozenset((node, n)) in joined] for node in nodes}
     if not links.connect_all(cables, len(nodes)) or max(map(len, neighbours.values())) > 2:
         return ", ".join(f"{one.name} - {other.name}" for one, other in pairs) or None
     # A line begins at one of its ends.

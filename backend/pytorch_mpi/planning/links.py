@@ -65,9 +65,12 @@ def find(nodes: Sequence[Node], wanted: str | None = None) -> list[Link]:
     return [Link(ends) for ends in networks.subnets(first) if len(ends) > 1]
 
 
+def joined_pairs(links: Sequence[Link]) -> set[frozenset[Node]]:
+    return {frozenset(pair) for link in links for pair in combinations(link.ends, 2)}
+
+
 def join_every_pair(links: Sequence[Link], nodes: int) -> bool:
-    pairs = {frozenset(pair) for link in links for pair in combinations(link.ends, 2)}
-    return len(pairs) == nodes * (nodes - 1) // 2
+    return len(joined_pairs(links)) == nodes * (nodes - 1) // 2
 
 
 def connect_all(links: Sequence[Link], nodes: int) -> bool:

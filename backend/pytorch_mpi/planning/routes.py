@@ -1,4 +1,7 @@
-"""The variables that tell a rank's libraries which interfaces to use. The user's own stay."""
+"""The variables that tell a rank's libraries which interfaces to use.
+
+The user's own stay, but UCX_TLS gains TCP where some hosts have no cable.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 
