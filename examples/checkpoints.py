@@ -1,7 +1,8 @@
-"""Checkpoints for boards that share no disk, and of which any may be lost.
+"""What the examples use to save, resume and stop.
 
-Every host keeps a whole copy, and a job resumes from the newest that any of its hosts has. To start
-afresh, name another --output folder.
+`save` and `load_newest` need no shared folder: every host keeps a whole copy, and a job resumes
+from the newest that any of its hosts has. `find_newest` is for checkpoints of which each rank
+writes a part. To start afresh, name another --output folder.
 """
 
 import os
@@ -42,6 +43,26 @@ def load_newest(path: Path, age_keys: tuple[str, ...]) -> dict | None:
     parcel = [own]
     dist.broadcast_object_list(parcel, src=ages.index(max(ages)))
     return parcel[0]
+
+
+def find_newest(folder: Path, pattern: str) -> tuple[int, Path | None]:
+    """Return the step and the folder of the last checkpoint, which every rank must see.
+
+    The pattern matches a file that is written last, in a folder whose name ends in -STEP.
+    """
+    found = {int(last.parent.name.rpartition("-")[2]): last.parent for last in folder.glob(pattern)}
+    steps = [None] * dist.get_world_size()
+    dist.all_gather_object(steps, max(found, default=0))
+    if min(steps) != max(steps):
+        if dist.get_rank() == 0:
+            print(
+                f"The hosts have different checkpoints in {folder}. Run `pytorch-mpi collect "
+                f"{folder}`, and then add `--share {folder}` or run `pytorch-mpi sync {folder}`.",
+                file=sys.stderr,
+            )
+        dist.barrier()
+        sys.exit(1)
+    return steps[0], found.get(steps[0])
 
 
 class StopRequest:

@@ -1,22 +1,25 @@
 """Trains a model that is sharded over the ranks with FSDP2, computing in bfloat16.
 
-    pytorch-mpi run --hostfile hosts train_fsdp.py
+    pytorch-mpi run --hostfile hosts --share runs train_fsdp.py
 
 Each rank keeps its share of the weights, gradients and optimizer state, in float32. Without a GPU,
 FSDP2 needs PyTorch 2.8 or later.
 
-It saves every few steps and when it is told to stop, and resumes on any number of ranks. For that
-each host gathers the whole state, which must fit into its memory.
+It saves every few steps and when it is told to stop, and resumes on any number of ranks. Each rank
+writes and reads only its own shards, so the model may be larger than one board's memory.
 """
 
 import argparse
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import checkpoints
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -24,16 +27,24 @@ WIDTH = 64
 BATCH_SIZE = 240
 
 
-def make_model() -> nn.Sequential:
+def make_blocks() -> Iterator[nn.Module]:
+    """One at a time, so that each can be sharded before the next takes memory."""
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(2)]
-    return nn.Sequential(*blocks, nn.Linear(WIDTH, WIDTH))
+    for _ in range(2):
+        yield nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
+    yield nn.Linear(WIDTH, WIDTH)
 
 
 def make_batch(step: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The task is to reverse a vector. Put your own data here."""
     inputs = torch.randn(BATCH_SIZE, WIDTH, generator=torch.Generator().manual_seed(step))
     return inputs, inputs.flip(1)
+
+
+def read_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict:
+    """It holds this rank's shards."""
+    weights, moments = get_state_dict(model, optimizer)
+    return {"model": weights, "optimizer": moments}
 
 
 def main() -> None:
@@ -49,25 +60,20 @@ def main() -> None:
     dist.init_process_group("mpi")
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    model = make_model()
     mesh = init_device_mesh(device, (ranks,))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     # A rank gathers the whole weights of one block at a time.
-    for module in (*model, model):
-        fully_shard(module, mesh=mesh, mp_policy=policy)
+    blocks = [fully_shard(block, mesh=mesh, mp_policy=policy) for block in make_blocks()]
+    model = fully_shard(nn.Sequential(*blocks), mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
-    path, finished_steps = options.output / "checkpoint.pt", 0
-    whole = StateDictOptions(full_state_dict=True)
-    if checkpoint := checkpoints.load_newest(path, ("step",)):
+    finished_steps, saved = checkpoints.find_newest(options.output, "step-*/.metadata")
+    if saved:
+        state = read_state(model, optimizer)
+        dcp.load(state, checkpoint_id=saved)
         set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=checkpoint["model"],
-            optim_state_dict=checkpoint["optimizer"],
-            options=whole,
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
-        finished_steps = checkpoint["step"]
     if rank == 0:
         print(f"{ranks} ranks on {device}, starting after step {finished_steps}", flush=True)
 
@@ -86,18 +92,14 @@ def main() -> None:
             print(f"step {step}: loss {mean_loss.item():.6f}", flush=True)
         must_stop = stop.has_come()
         if must_stop or step % options.save_every == 0 or step == options.steps:
-            weights, moments = get_state_dict(model, optimizer, options=whole)
-            checkpoints.save(path, {"model": weights, "optimizer": moments, "step": step})
+            previous, saved = saved, options.output / f"step-{step}"
+            dcp.save(read_state(model, optimizer), checkpoint_id=saved)
+            if previous and checkpoints.local_rank() == 0:
+                shutil.rmtree(previous, ignore_errors=True)
         if must_stop:
             if rank == 0:
                 print(f"saved after step {step}", flush=True)
             stop.exit()
-
-    # Gathering is a collective, so every rank takes part.
-    weights = {name: shard.full_tensor().cpu() for name, shard in model.state_dict().items()}
-    if rank == 0:
-        options.output.mkdir(parents=True, exist_ok=True)
-        torch.save(weights, options.output / "weights.pt")
     dist.destroy_process_group()
 
 

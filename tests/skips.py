@@ -18,6 +18,7 @@ EXPECTED = (
     "this PyTorch has no NCCL",
     "this PyTorch has its own NCCL",
     "this PyTorch's groups have no set_timeout",
+    "this machine allows no control group with a limit on memory",
 )
 
 

@@ -22,6 +22,7 @@ _PROGRAMS = (
     "sshd",
     "ps",
     "rsync",
+    "sshfs",
     "git",
     "fish",
     "tcsh",
@@ -34,6 +35,10 @@ _IMPORTS = "import torch._dynamo, torch.distributed.fsdp, torch.utils.tensorboar
 _DEEPSPEEDS_IMPORTS = """
 import deepspeed
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
+"""
+_TRAINERS_IMPORTS = """
+import peft
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel, Trainer
 """
 _SCRATCH_VARIABLE = "MPIFORGE_TEST_SCRATCH"
 
@@ -61,16 +66,21 @@ def prefix(request, scratch):
     prefix, done = scratch.with_name("env"), scratch.with_name("installed")
     with files.locked(scratch.with_name("lock")):
         if not done.exists():
-            install(prefix, any("deepspeed" in item.path.name for item in request.session.items))
+            items = request.session.items
+            with_deepspeed = any("deepspeed" in item.path.name for item in items)
+            install(
+                prefix, with_deepspeed, any(item.path.name == "test_trainer.py" for item in items)
+            )
             done.touch()
     return prefix
 
 
-def install(prefix, with_deepspeed):
+def install(prefix, with_deepspeed, with_trainer):
     package = "deepspeed" if with_deepspeed else "pytorch-mpi"
     subprocess.run([sys.executable, "-m", "mpiforge", "build", package], check=True)
     channel = Path(os.environ.get("MPIFORGE_CHANNEL", "channel")).resolve().as_uri()
-    specs = [package, "mpi4py", "pip", *["transformers 5.*"] * with_deepspeed]
+    specs = [package, "mpi4py", "pip", *["transformers 5.*"] * (with_deepspeed or with_trainer)]
+    specs += ["peft", "accelerate"] * with_trainer
     packages = conda.solve(specs, [channel, "conda-forge"], conda.this_platform(), {})
     conda.install(packages, prefix, conda.this_platform())
     python = prefix / "bin/python"
@@ -78,7 +88,7 @@ def install(prefix, with_deepspeed):
     subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorboard==2.*"], check=True)
     # The test user cannot write bytecode, so every rank would compile these again.
     writing = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-    imports = _IMPORTS + _DEEPSPEEDS_IMPORTS * with_deepspeed
+    imports = _IMPORTS + _DEEPSPEEDS_IMPORTS * with_deepspeed + _TRAINERS_IMPORTS * with_trainer
     subprocess.run([python, "-c", imports], env=writing, check=True)
 
 

@@ -12,6 +12,9 @@ mount -t sysfs sysfs /sys
 mount -t overlay -o "lowerdir=$scratch/etc:/etc" overlay /etc
 mkdir -m 755 /run/sshd
 chmod 755 /home /run
+# As udev makes it on a board. This machine's may be root's alone.
+mknod -m 666 /run/fuse c 10 229
+mount --bind /run/fuse /dev/fuse
 cp -a "$scratch/home" /home/trainer
 
 # As on real boards, every host has these with the same address, and they are listed first.

@@ -5,5 +5,5 @@ set -euo pipefail
 
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-  fish gcc git libc6-dev iproute2 nftables openssh-client openssh-server procps rsync tcsh \
+  fish gcc git libc6-dev iproute2 nftables openssh-client openssh-server procps rsync sshfs tcsh \
   munge slurm-client slurmctld slurmd

@@ -91,7 +91,6 @@ def test_secrets_stay_on_the_launchers_host_although_srun_would_pass_them_on(slu
     sent = {"LR": "a\n'b'", "HF_TOKEN": "named"}
     kept = {"WANDB_API_KEY": "hidden", "CUDA_VISIBLE_DEVICES": "hidden", "SSH_AUTH_SOCK": "hidden"}
     exports = [f"{name}={value}" for name, value in (sent | kept).items()]
-    # Into a file, since a long output arrives in pieces, between which another rank's can land.
     script = 'python show.py "$@"; mkdir -p runs; ps -eww e >runs/processes'
     run = ["pytorch-mpi", "run", "-x", "HF_TOKEN", "sh", "-c", script, "sh", *sent, *kept]
     done = succeeded(slurm("salloc", "--quiet", "--nodes=3", "env", *exports, *run))
@@ -110,6 +109,18 @@ def test_sync_goes_through_srun(slurm, cluster, node1):
     with node1.moved("/home/trainer/.ssh"):
         succeeded(slurm("sh", "-c", "cd runs/w; salloc --quiet --nodes=3 pytorch-mpi sync"))
     assert len({host.path("runs/w/a").read_bytes() for host in cluster.hosts}) == 1
+
+
+def test_a_folder_is_shared_and_collected_through_srun(slurm, cluster, node1):
+    write = "head -c 3000000 /dev/urandom | tee runs/own/$RANK >runs/shared/$RANK"
+    run = f"pytorch-mpi run --share runs/shared sh -c 'mkdir -p runs/own; {write}'"
+    with node1.moved("/home/trainer/.ssh"):
+        line = f"{run} && pytorch-mpi collect runs/own"
+        succeeded(slurm("salloc", "--quiet", "--nodes=3", "sh", "-c", line))
+    for rank, host in enumerate(cluster.hosts):
+        places = (host, "own"), (node1, "own"), (node1, "shared")
+        [data] = {each.path(f"runs/{name}/{rank}").read_bytes() for each, name in places}
+        assert (len(data), host.mounts()) == (3_000_000, [])
 
 
 def test_starting_the_launcher_in_every_task_is_refused(slurm):

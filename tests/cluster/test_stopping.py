@@ -123,34 +123,43 @@ def test_the_grace_has_an_end(cluster, node1):
     assert "Raise --grace." in str(log)
 
 
-def stop_and_resume(cluster, script, under_way, saved, length):
-    """It resumes on fewer hosts, of which the first has lost its copy."""
-    node1 = cluster.hosts[0]
-    log = Log(node1, "run", "--hostfile=hosts", script, f"{length}=100000")
+def stop_training(node1, words, under_way, saved):
+    """Return how far it has come, and its losses."""
+    log = Log(node1, "run", "--hostfile=hosts", *words)
     log.await_line(under_way)
     signal_launcher(node1, "TERM")
     assert log.finish() == 143
-    count = int(re.search(saved, str(log))[1])
-    node1.as_root("rm -r /home/trainer/runs")
-    hosts = cluster.write("chosen", "node1\nnode3\n")
-    done = succeeded(node1.pytorch_mpi("run", "--hostfile", hosts, script, f"{length}={count + 3}"))
-    return count, losses(str(log)), done.stdout
+    return int(re.search(saved, str(log))[1]), losses(str(log))
 
 
 def test_the_ddp_example_saves_in_mid_epoch_and_resumes_on_fewer_hosts(cluster, node1):
     saved = r"saved after \d+ batches of epoch (\d+)"
-    epoch, _, resumed = stop_and_resume(cluster, "train_ddp.py", "^epoch 1:", saved, "--epochs")
+    epoch, _ = stop_training(node1, ["train_ddp.py", "--epochs=100000"], "^epoch 1:", saved)
+    # The first host has lost its copy.
+    node1.as_root("rm -r /home/trainer/runs")
+    again = ["run", "--hostfile", cluster.write("chosen", "node1\nnode3\n"), "train_ddp.py"]
+    resumed = succeeded(node1.pytorch_mpi(*again, f"--epochs={epoch + 3}")).stdout
     assert f"2 ranks on cpu, starting after epoch {epoch - 1}\n" in resumed
     assert_trained_like_one_process(node1, epoch + 3, "runs/ddp")
 
 
 @pytest.mark.full
-def test_the_fsdp2_example_saves_and_resumes_on_fewer_hosts(cluster, node1):
-    saved = r"saved after step (\d+)"
-    step, before, resumed = stop_and_resume(cluster, "train_fsdp.py", "^step 3:", saved, "--steps")
+@pytest.mark.parametrize("options", [["--share=runs"], []], ids=["shared", "collected"])
+def test_the_fsdp2_example_saves_and_resumes_on_fewer_hosts(cluster, node1, options):
+    words, saved = [*options, "train_fsdp.py"], r"saved after step (\d+)"
+    step, before = stop_training(node1, [*words, "--steps=100000"], "^step 3:", saved)
+    hosts = cluster.write("chosen", "node1\nnode3\n")
+    again = ["run", "--hostfile", hosts, *words, f"--steps={step + 3}"]
+    if not options:
+        refused = node1.pytorch_mpi(*again)
+        assert (refused.returncode, "pytorch-mpi collect runs/fsdp" in refused.stderr) == (1, True)
+        succeeded(node1.pytorch_mpi("collect", "--hostfile=hosts", "runs/fsdp"))
+        succeeded(node1.pytorch_mpi("sync", "--hostfile", hosts, "runs/fsdp"))
+    resumed = succeeded(node1.pytorch_mpi(*again)).stdout
     assert f"2 ranks on cpu, starting after step {step}\n" in resumed
+    succeeded(node1.pytorch_mpi("collect", "--hostfile", hosts, "runs/fsdp"))
     expected, *_ = json.loads(python(node1, "one_process_fsdp.py", str(step + 3)))
     assert before + losses(resumed) == pytest.approx(expected, rel=0.02)
-    states = "torch.load('runs/fsdp/checkpoint.pt')['optimizer']['state'].values()"
+    states = "torch.load('runs/whole.pt')['optimizer']['state'].values()"
     counted = python(node1, "-c", f"import torch; print(*{{int(s['step']) for s in {states}}})")
     assert counted == f"{step + 3}\n"

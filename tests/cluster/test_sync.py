@@ -91,7 +91,7 @@ def start_sync(node1):
 
 
 def is_receiving(host):
-    return list(host.path(WORK).glob(".pytorch-mpi-stage-*/new/.large*"))
+    return list(host.path(WORK).glob(".pytorch-mpi-stage-*/new/large"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -150,6 +150,48 @@ def test_a_full_disk_is_named_and_keeps_its_files(cluster, node1, work):
         # What is set aside stays on its own disk, which may be far larger than the home's.
         (work / "large").unlink()
         assert f"in {HOME}/runs/.pytorch-mpi-set-aside-" in succeeded(sync(node1)).stderr
+
+
+@pytest.mark.parametrize("command", ["sync", "collect"])
+def test_a_copy_that_was_cut_short_goes_on_from_what_had_arrived(cluster, node1, command):
+    node2, hosts = cluster.hosts[1], cluster.write("chosen", "node2\n")
+    source, target = (node1, node2) if command == "sync" else (node2, node1)
+    fill = "mkdir -p runs/data; for n in 1 2 3; do head -c 10M /dev/urandom >runs/data/$n; done"
+    succeeded(source.run("sh", "-c", fill))
+    words = [node1.prefix / "bin/pytorch-mpi", command, f"--hostfile={hosts}", "runs/data"]
+
+    def carried():
+        shown = cluster.on_switch(f"tc -s qdisc show dev {target.interface}")
+        return int(re.search(r"Sent (\d+) bytes", shown)[1])
+
+    with cluster.limited_to("40mbit"):
+        first = node1.start(*words)
+        wait_until(lambda: carried() > 25 << 20)
+        node1.as_root(f"kill -KILL {min(node1.processes())}")
+        finish(first)
+        wait_until(lambda: not cluster.processes(), 60)
+        assert list(target.path("runs/data").glob("[123]")) == []
+        # It must not arrive with the others.
+        source.path("runs/data/1").unlink()
+        succeeded(node1.run(*words))
+        assert carried() < 37 << 20
+    found = [
+        {p.name: p.read_bytes() for p in h.path("runs/data").iterdir()} for h in (source, target)
+    ]
+    assert (sorted(found[1]), found[0] == found[1]) == (["2", "3"], True)
+    assert list(target.path(".local/state/pytorch-mpi/partial").glob("*")) == []
+
+
+@pytest.mark.parametrize("command", ["sync", "collect"])
+def test_files_that_cannot_fit_are_refused_before_any_is_copied(cluster, node1, command):
+    node2, hosts = cluster.hosts[1], cluster.write("chosen", "node2\n")
+    source, target = (node1, node2) if command == "sync" else (node2, node1)
+    succeeded(source.run("sh", "-c", "mkdir -p runs/data; head -c 9000000 /dev/zero >runs/data/a"))
+    with target.small_disk(f"{HOME}/runs", "2m"):
+        done = node1.pytorch_mpi(command, f"--hostfile={hosts}", "runs/data")
+        assert [path for path in target.path("runs").rglob("*") if path.is_file()] == []
+    assert done.returncode == 1
+    assert re.search(r"needs? 9\.0 MB.* 2\.1 MB are free", done.stderr)
 
 
 def test_a_shared_folder_is_noticed(cluster, node1):

@@ -51,7 +51,9 @@ def test_a_gloo_script_for_torchrun_runs_unchanged(node1):
 
 @pytest.mark.full
 def test_fsdp2_in_bfloat16_follows_one_process_in_float32(node1):
-    done = node1.pytorch_mpi("run", "--hostfile", "hosts", "train_fsdp.py", "--steps", "20")
+    done = node1.pytorch_mpi(
+        "run", "--hostfile", "hosts", "--share=runs", "train_fsdp.py", "--steps", "20"
+    )
     expected, of_saved, of_one_process = json.loads(python(node1, "one_process_fsdp.py", "20"))
     found = losses(succeeded(done).stdout)
     assert found == pytest.approx(expected, rel=0.01)

@@ -9,8 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from testbed import HERE, HOME, finish, succeeded
-from training import losses
+from testbed import HOME, finish, succeeded, wait_until
 from working_tree import REPOSITORY, clone
 
 # The lines that are left out, by a part of their text.
@@ -21,14 +20,18 @@ CANNOT_RUN = {
     "sudo tee -a /etc/hosts": "their /etc is read-only, and lists the hosts already",
     "git clone": "there is no forge, so the working tree is copied there",
 }
+# Two cores would take an hour.
+SHORTER = ("--steps 2000", "--steps 30")
 # The hosts' network leads nowhere, so these use this machine's to reach its package registries.
-DOWNLOADS = ("./pixiw ", "python -m pip install ")
-FOR_DOWNLOADS = r"MPIFORGE_SOURCES|SSL_CERT_FILE|PIP_(CERT|INDEX_URL)|(?i:(https?|no)_proxy)"
+DOWNLOADS = "./pixiw "
+FOR_DOWNLOADS = (
+    r"MPIFORGE_SOURCES|SSL_CERT_FILE|HF_(ENDPOINT|HUB_\w+_(TIMEOUT|XET))|(?i:(https?|no)_proxy)"
+)
 
 # Python loads this at its start, so that each rank of the training leaves a line on its own host.
 WITNESS = """\
 import os, sys
-if sys.argv[0].endswith("train_ddp.py"):
+if sys.argv[0].endswith("finetune_lora.py"):
     with open(os.path.expanduser("~/ranks"), "a") as file:
         print(os.environ["RANK"], sys.prefix, file=file)
 """
@@ -50,12 +53,18 @@ class Terminal:
         script = "\n".join([*self._state, line])
         if line.startswith(("cd ", "export ")):
             self._state.append(line)
+        if line == "exit":
+            self._state.clear()
+        if "--model" in line:
+            # First for node1 alone, since that network does not lead to node2.
+            succeeded(self._run_with_downloads(f"{script} --hostfile <(echo node1)"))
         if line.startswith(DOWNLOADS):
             return succeeded(self._run_with_downloads(script))
         if line.startswith("ssh-copy-id "):
             # The test bed's key stands in for the password, for this line alone.
             script = f"ssh-agent bash -ec {shlex.quote(f'ssh-add {self._key}; {script}')}"
-        return succeeded(self._host.run("bash", "-ec", script, env=self._env))
+        env = self._env | {"HF_ENDPOINT": "http://node1:9"}
+        return succeeded(self._host.run("bash", "-ec", script, env=env))
 
     def _run_with_downloads(self, script):
         enter = ["nsenter", f"--target={self._host.pid}", "--mount", "--uts", "--ipc", "--pid"]
@@ -107,15 +116,19 @@ def terminal(cluster, folder):
 
 
 @pytest.mark.full
-def test_the_tutorial_leads_from_bare_hosts_to_a_trained_model(cluster, terminal, folder):
+def test_the_tutorial_leads_from_bare_hosts_to_a_fine_tuned_model(cluster, terminal, folder):
     lines = tutorial_lines()
     assert [part for part in CANNOT_RUN if not any(part in line for line in lines)] == []
     packages = set(folder.glob("channel/*/*.conda"))
     typed = [line for line in lines if not any(part in line for part in CANNOT_RUN)]
-    results = {line: terminal.type(line) for line in typed}
+    results = []
+    for line in typed:
+        if line == "pytorch-mpi jobs lora":
+            wait_until(lambda: "'loss'" in terminal.type("sleep 2; pytorch-mpi logs lora").stdout)
+        results.append((line, terminal.type(line.replace(*SHORTER))))
 
     def of(part):
-        return [done for line, done in results.items() if part in line]
+        return [done for line, done in results if part in line]
 
     assert set(folder.glob("channel/*/*.conda")) == packages, "it compiled them again"
     assert [done.stdout for done in of("ssh node2 hostname")] == ["node2\n"]
@@ -123,17 +136,18 @@ def test_the_tutorial_leads_from_bare_hosts_to_a_trained_model(cluster, terminal
     assert re.findall(r"(?m)^node\d$", doctor.stdout) == ["node1", "node2"]
     assert doctor.stdout.endswith("No faults found.\n")
 
-    first, resumed = of("train_ddp.py")
-    assert first.stdout.startswith("2 ranks on cpu, starting after epoch 0\n")
-    assert resumed.stdout.startswith("2 ranks on cpu, starting after epoch 10\n")
-    assert [len(losses(done.stdout)) for done in (first, resumed)] == [10, 5]
-    assert losses(resumed.stdout)[-1] < losses(first.stdout)[-1] < losses(first.stdout)[0] / 2
+    assert re.search(r"lora +running .* node1,node2\n", of("jobs lora")[0].stdout)
+    saved = re.search(r"saved after step (\d+)", terminal.type("pytorch-mpi logs 1").stdout)[1]
+    first, resumed = (done.stdout for done in of("pytorch-mpi logs"))
+    assert "[0] 2 ranks, starting after step 0\n" in first
+    assert f"[0] 2 ranks, starting after step {saved}\n" in resumed
+    assert 10 <= int(saved) < 30 and "[0] saved after step 30\n" in resumed
+    losses = [float(each) for each in re.findall(r"'loss': '?([\d.]+)", first + resumed)]
+    assert losses[-1] < losses[0]
     for rank, host in enumerate(cluster.hosts[:2]):
         assert host.path("ranks").read_text() == f"{rank} {HOME}/train\n" * 2
     # Only our backend prints this, once on each rank.
-    assert first.stderr.count("all_reduce on cpu: host memory") == 2
-
-    shutil.copy(HERE / "programs/one_process.py", folder / "node1/examples")
-    compared = terminal.type("python one_process.py 15 runs/ddp")
-    from_one_process, from_start = map(float, compared.stdout.split())
-    assert from_one_process < 1e-5 < 0.1 < from_start
+    assert first.count("all_reduce on cpu: host memory") == 2
+    assert "'generated_text': " in of("pipeline")[0].stdout
+    assert (folder / "node1/examples/runs/lora/adapter/adapter_model.safetensors").is_file()
+    assert list((folder / "node2/examples/runs").iterdir()) == []

@@ -149,7 +149,18 @@ class Host:
         """End what a failed test has left, so that the next starts clean."""
         if left := self.processes():
             self.as_root(f"kill -KILL {' '.join(map(str, left))} || true")
+        for place in self.mounts():
+            self.as_root(f"umount --lazy {shlex.quote(place)} || true")
         self.as_root(f"rm -rf {HOME}/runs")
+
+    def mounts(self):
+        """Return where it has shared folders."""
+        lines = Path(f"/proc/{self.pid}/mounts").read_text().splitlines()
+        return [line.split()[1].replace(r"\040", " ") for line in lines if "fuse.sshfs" in line]
+
+    def small_disk(self, path, size):
+        mount = f"mkdir -p {path}; mount -t tmpfs -o size={size},uid={self._user} tmpfs {path}"
+        return self.changed(mount, f"umount --lazy {path}")
 
 
 class Testbed:

@@ -23,15 +23,15 @@ class HealthLog:
         now, so_far = time.monotonic(), self._health
         interval, self._sampled_at = now - self._sampled_at, now
         celsius = [n / 1000 for n in self._numbers("sys/class/thermal/thermal_zone*/temp")]
-        celsius += filter(None, [so_far.highest_celsius])
         is_throttled, events = self._is_throttled(), self._overcurrent_events()
         self._health = Health(
             self._power_mode(),
-            max(celsius, default=None),
+            max([*celsius, *filter(None, [so_far.highest_celsius])], default=None),
             so_far.throttled_seconds
             if is_throttled is None
             else (so_far.throttled_seconds or 0) + interval * is_throttled,
             None if events is None else events - (self._earlier_events or 0),
+            max(celsius, default=None),
         )
         return self._health
 

@@ -17,8 +17,10 @@ from typing import NoReturn
 from pytorch_mpi.agent import lifeline, probes, processes
 from pytorch_mpi.agent.calls import in_background, remote, tell
 from pytorch_mpi.agent.health import HealthLog
+from pytorch_mpi.agent.ranks.memory import MemoryLog
+from pytorch_mpi.agent.ranks.output import Forwarder
 from pytorch_mpi.cluster import node, protocol
-from pytorch_mpi.cluster.records import Endpoint, Event, Record, Usage
+from pytorch_mpi.cluster.records import Endpoint, Event, Killed, Record, Usage
 
 _SAMPLE_EVERY_SECONDS = 1
 
@@ -28,7 +30,11 @@ class _Watch:
     job: str = ""
     # mpirun's daemon does not carry the mark. Its start time tells it from a reused id.
     daemons: dict[int, bytes | None] = field(default_factory=dict)
-    wrappers: set[int] = field(default_factory=set)
+    # Each with its rank.
+    wrappers: dict[int, int] = field(default_factory=dict)
+    output: Forwarder = field(default_factory=Forwarder)
+    memory: MemoryLog = field(default_factory=MemoryLog)
+    status: int | None = None
     succeeded: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     is_over: threading.Event = field(default_factory=threading.Event)
 
@@ -39,6 +45,7 @@ class _Watch:
 
     def end(self, status: int) -> None:
         """What a successful job leaves running, it means to."""
+        self.status = status
         self.is_over.set()
         if status != 0:
             processes.kill_all(
@@ -81,10 +88,16 @@ def take_lifeline(endpoint: Endpoint, seconds: int, peer: str) -> None:
 def watch_health() -> None:
     def sample(own: _Watch, log: HealthLog) -> None:
         while not own.is_over.is_set():
-            own.tell(log.sample())
+            for message in (log.sample(), *own.memory.sample(dict(own.wrappers))):
+                own.tell(message)
             time.sleep(_SAMPLE_EVERY_SECONDS)
 
     in_background(sample, _watch, HealthLog())
+
+
+@remote
+def acknowledge_output() -> None:
+    _watch.output.acknowledge()
 
 
 @remote
@@ -119,6 +132,7 @@ def confirm(ranks: int) -> bool:
 @remote
 def finish(status: int) -> None:
     _watch.end(status)
+    _watch.output.drain()
 
 
 def abandon() -> NoReturn:
@@ -142,7 +156,7 @@ def _accept_ranks(own: _Watch, listener: socket.socket, variables: object) -> No
 
 
 def _follow(own: _Watch, connection: socket.socket, variables: object) -> None:
-    """Each caller first gives the job's id. A wrapper stays, and the backend calls for a report."""
+    """Each caller first gives the job's id. A wrapper or a mounter then stays."""
     process, status = protocol.find_own_peer(connection), None
     with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
         messages = map(protocol.decode, lines)
@@ -152,19 +166,25 @@ def _follow(own: _Watch, connection: socket.socket, variables: object) -> None:
             match message:
                 case Usage():
                     own.tell(message)
-                case Event("joined"):
-                    own.wrappers.add(process)
+                case Killed() if own.memory.has_just_run_out():
+                    own.tell(message)
+                case Event("mounted"):
+                    own.is_over.wait()
+                    connection.sendall(protocol.encode(Event("ended", own.status)))
+                case Event("joined", int(rank)):
+                    own.wrappers[process] = rank
                     daemon = processes.parent_of(process)
                     own.daemons.setdefault(daemon, processes.start_time(daemon))
                     own.tell(message)
                     connection.sendall(protocol.encode(variables))
+                    own.output.add(rank, socket.recv_fds(connection, 1, 4)[1])
                 case Event("ended", 0):
                     own.succeeded.release()
                     status = 0
                 case Event("ended"):
                     status = message.number
     if process in own.wrappers:
-        own.wrappers.remove(process)
+        del own.wrappers[process]
         if status != 0:
             own.tell(Event("ended", status))
             # Later than the launcher, which asks for this itself if it can.

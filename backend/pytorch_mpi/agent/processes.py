@@ -38,9 +38,7 @@ def find_recipients(wrappers: Collection[int], number: int) -> list[int]:
     It reaches a program that a shell script has started. It spares what a handler may need: the
     children of a Python process, such as a DataLoader's workers, and a `tee` in its pipeline.
     """
-    children: dict[int, list[int]] = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        children.setdefault(parent_of(int(folder.name)), []).append(int(folder.name))
+    children = find_children()
     found = [child for wrapper in wrappers for child in children.get(wrapper, ())]
     for process in found:
         with suppress(OSError):
@@ -48,6 +46,21 @@ def find_recipients(wrappers: Collection[int], number: int) -> list[int]:
                 siblings = children.get(process, [])
                 found += [each for each in siblings if handles(each, number)] or siblings
     return found
+
+
+def find_children() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        children.setdefault(parent_of(int(folder.name)), []).append(int(folder.name))
+    return children
+
+
+def has_open(process: int, file: Path) -> bool:
+    for descriptor in Path(f"/proc/{process}/fd").glob("*"):
+        with suppress(OSError):
+            if descriptor.samefile(file):
+                return True
+    return False
 
 
 def handles(process: int, number: int) -> bool:

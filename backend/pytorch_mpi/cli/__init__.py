@@ -10,8 +10,8 @@ from pytorch_mpi.errors import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    chosen = parser.make_parser().parse_args(arguments)
     try:
+        chosen = parser.parse(arguments)
         status: int = chosen.command(chosen)
         sys.stdout.flush()
     except CommandError as error:

@@ -1,24 +1,32 @@
-"""Prints the reports of `doctor` and `run`, and the progress of `sync`."""
+"""The reports of `doctor`, `run` and `jobs`, and the progress of `sync`."""
 
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 from pytorch_mpi import version
-from pytorch_mpi.findings import GpuReport, Report, has_faults
+from pytorch_mpi.findings import GpuReport, Report, has_faults, some
+from pytorch_mpi.history.registry import Job
 from pytorch_mpi.jobs.report import JobReport, RankReport
 
 _LOG_EVERY_SECONDS = 10
+_MOST_HOSTS_NAMED = 6
 
 
 def say(text: str) -> None:
     """stdout is the job's."""
-    _write(text if text.startswith(("error: ", "warning: ")) else f"pytorch-mpi: {text}")
+    write(signed(text))
 
 
-def _write(text: str) -> None:
+def signed(text: str) -> str:
+    return text if text.startswith(("error: ", "warning: ")) else f"pytorch-mpi: {text}"
+
+
+def write(text: str) -> None:
     # Ctrl-C also ends a `tee` that reads this, and the ranks must still get to save.
     with suppress(OSError):
         os.write(2, os.fsencode(f"{text}\n"))
@@ -52,21 +60,66 @@ class ProgressLine:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def print_job_report(report: JobReport) -> None:
-    rows = [_cells(rank) for rank in report.ranks]
+def format_job_report(report: JobReport) -> str:
+    lines = _table([_cells(rank) for rank in report.ranks], str.rjust)
+    if report.slowest_rank is not None:
+        lines.append(f"The slowest is rank {report.slowest_rank}.")
+    return "\n".join(["", *lines, *filter(None, [report.advice])])
+
+
+def format_jobs(jobs: Sequence[Job]) -> str:
+    rows = [
+        {
+            "job": str(job.number),
+            "name": job.name,
+            "state": format_state(job),
+            "started": job.started[:16].replace("T", " "),
+            "time": str(timedelta(seconds=round(job.seconds))),
+            "restarts": str(job.restarts),
+            "hosts": some(job.hosts, _MOST_HOSTS_NAMED, ","),
+        }
+        for job in jobs
+    ]
+    return "\n".join(_table(rows, str.ljust))
+
+
+def format_job(job: Job) -> str:
+    rows = [
+        {
+            "rank": str(rank.rank),
+            "host": rank.host,
+            "memory": _megabytes(rank.memory_bytes if job.is_active else None),
+            "peak memory": _megabytes(rank.peak_memory_bytes),
+            "temperature": _show(rank.celsius, "{:.0f} C"),
+            "in calls": _show(rank.seconds_in_calls, "{:,.1f} s"),
+            "note": "killed for memory" * rank.killed_for_memory,
+        }
+        for rank in job.ranks
+    ]
+    return "\n".join([format_jobs([job]), "", *_table(rows, str.rjust)]).rstrip()
+
+
+def format_state(job: Job) -> str:
+    return f"failed with {job.status}" if job.state == "failed" else job.state
+
+
+def _table(rows: Sequence[dict[str, str]], justify: Callable[[str, int], str]) -> list[str]:
+    """A column that no row fills is left out."""
     names = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     table = [names, *([row[name] or "-" for name in names] for row in rows)] if rows else []
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in table]
-    if report.slowest_rank is not None:
-        lines.append(f"The slowest is rank {report.slowest_rank}.")
-    _write("\n".join(["", *lines, *filter(None, [report.advice])]))
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in table]
+
+
+def _show(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def _megabytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e6:,.0f} MB"
 
 
 def _cells(rank: RankReport) -> dict[str, str]:
-    def show(value: float | None, form: str) -> str:
-        return "" if value is None else form.format(value)
-
     return {
         "rank": str(rank.rank),
         "host": rank.host,
@@ -76,9 +129,9 @@ def _cells(rank: RankReport) -> dict[str, str]:
         "to send": f"{rank.bytes / 1e6:,.1f} MB",
         "compressed": f"{rank.compressed_bytes / 1e6:,.1f} MB",
         "power mode": rank.power_mode or "",
-        "hottest": show(rank.highest_celsius, "{:.0f} C"),
-        "throttled": show(rank.throttled_seconds, "{:,.0f} s"),
-        "overcurrents": show(rank.overcurrent_events, "{:,}"),
+        "hottest": _show(rank.highest_celsius, "{:.0f} C"),
+        "throttled": _show(rank.throttled_seconds, "{:,.0f} s"),
+        "overcurrents": _show(rank.overcurrent_events, "{:,}"),
     }
 
 

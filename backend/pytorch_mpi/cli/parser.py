@@ -2,21 +2,39 @@
 
 import argparse
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from pytorch_mpi import version
 from pytorch_mpi.bench import options as bench_options
-from pytorch_mpi.cli import commands
+from pytorch_mpi.cli import commands, defaults, file_commands, job_commands, running
 from pytorch_mpi.cluster.host import checked_number
 from pytorch_mpi.cluster.protocol import LEAST_LOST_AFTER_SECONDS
 from pytorch_mpi.errors import InputError, excerpt
+from pytorch_mpi.history import registry
 from pytorch_mpi.jobs.supervisor import Limits
 
 Parser = argparse.ArgumentParser
+T = TypeVar("T")
+
+# It has a --no- form, with which a command overrides its default.
+_SWITCH = argparse.BooleanOptionalAction
+_JOB = "its name or its number"
 
 
-def make_parser() -> Parser:
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser, configurable = make_parser()
+    # A broken file is in the way neither of --help nor of `stop`.
+    chosen = parser.parse_args(arguments)
+    if (name := chosen.command.__name__) not in configurable or chosen.no_config:
+        return chosen
+    configurable[name].set_defaults(**defaults.read(configurable).get(name, {}))
+    return parser.parse_args(arguments)
+
+
+def make_parser() -> tuple[Parser, defaults.Commands]:
+    """Also return the commands that take defaults from a file."""
     parser = Parser(
         prog="pytorch-mpi",
         description="Runs PyTorch jobs over MPI.",
@@ -26,15 +44,20 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {version.describe()}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(command: Callable[[argparse.Namespace], int]) -> Parser:
+    configurable = {}
+
+    def add(command: Callable[[argparse.Namespace], int], *, has_defaults: bool = True) -> Parser:
         summary = command.__doc__
         child = subparsers.add_parser(
             command.__name__, help=summary, description=summary, allow_abbrev=False
         )
         child.set_defaults(command=command)
+        if has_defaults:
+            child.add_argument("--no-config", action="store_true", help=f"ignore {defaults.NAME}")
+            configurable[command.__name__] = child
         return child
 
-    run = add(commands.run)
+    run = add(running.run)
     _add_launch_options(run, "the hosts' slots, or else one for each GPU")
     run.add_argument(
         "--backend",
@@ -43,6 +66,7 @@ def make_parser() -> Parser:
         help="carry the job on the mpi backend, whichever the script names",
     )
     _add_long_job_options(run)
+    _add_terminal_options(run)
     run.add_argument("-m", "--module", action="store_true", help="run SCRIPT as `python -m` does")
     run.add_argument(
         "words",
@@ -51,8 +75,22 @@ def make_parser() -> Parser:
         help="a Python script or any other command, and its arguments",
     )
 
-    sync = add(commands.sync)
+    sync = add(file_commands.sync)
+    sync.add_argument(
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="files or folders to copy in place of the current folder, ignored by git or not",
+    )
     _add_hostfile(sync)
+    sync.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="copy this Hugging Face model, which is downloaded here if need be; repeatable",
+    )
     sync.add_argument(
         "--environment",
         action="store_true",
@@ -63,6 +101,19 @@ def make_parser() -> Parser:
         action="store_true",
         help="also replace what a host has made or changed, which is set aside there",
     )
+
+    collect = add(file_commands.collect)
+    collect.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
+    _add_hostfile(collect)
+
+    jobs = add(job_commands.jobs, has_defaults=False)
+    jobs.add_argument("job", nargs="?", metavar="JOB", help=_JOB)
+    jobs.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    logs = add(job_commands.logs, has_defaults=False)
+    logs.add_argument("job", metavar="JOB", help=_JOB)
+    logs.add_argument("--rank", type=_at_least(0), metavar="R", help="only this rank's")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job has ended")
+    add(job_commands.stop, has_defaults=False).add_argument("job", metavar="JOB", help=_JOB)
 
     hosts = add(commands.hosts)
     hosts.add_argument(
@@ -89,11 +140,19 @@ def make_parser() -> Parser:
     bench = add(commands.bench)
     _add_launch_options(bench, "the hosts' slots, and at least 2")
     bench_options.add_arguments(bench)
-    return parser
+    return parser, configurable
 
 
 def _add_long_job_options(run: Parser) -> None:
-    run.add_argument("--sync", action="store_true", help="first copy this folder to the hosts")
+    run.add_argument("--sync", action=_SWITCH, help="first copy this folder to the hosts")
+    run.add_argument(
+        "--share",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FOLDER",
+        help="all hosts see this machine's folder at that path while the job runs; repeatable",
+    )
     run.add_argument(
         "--max-restarts",
         type=_at_least(0),
@@ -121,8 +180,27 @@ def _add_long_job_options(run: Parser) -> None:
         metavar="SECONDS",
         help="how long ranks that handle SIGTERM or Ctrl-C get to save (default: %(default)s)",
     )
-    run.add_argument("--report", action="store_true", help="print where each rank's time went")
+    run.add_argument("--report", action=_SWITCH, help="print where each rank's time went")
     run.add_argument("--report-json", type=Path, metavar="FILE", help="write that report as JSON")
+
+
+def _add_terminal_options(run: Parser) -> None:
+    run.add_argument(
+        "--detach", action=_SWITCH, help="return once the job has started, and leave it running"
+    )
+    run.add_argument(
+        "--name",
+        type=_checked(registry.checked_name),
+        help="for `jobs`, `logs` and `stop` (default: the script's)",
+    )
+    run.add_argument("--tag-output", action=_SWITCH, help="put the rank before each line")
+    run.add_argument(
+        "--stdin",
+        type=_at_least(0),
+        default=0,
+        metavar="RANK",
+        help="give this rank the input, as for pdb (default: 0)",
+    )
 
 
 def _add_hostfile(parser: Parser) -> None:
@@ -169,14 +247,18 @@ def _add_launch_options(parser: Parser, default_ranks: str) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the mpirun command")
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
+def _checked(check: Callable[[str], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
         try:
-            return checked_number(text, "valid number", least=least)
+            return check(text)
         except InputError as error:
             raise argparse.ArgumentTypeError(f"{error.cause}. {error.remedy}") from None
 
-    return parse
+    return convert
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    return _checked(lambda text: checked_number(text, "valid number", least=least))
 
 
 _positive = _at_least(1)

@@ -47,12 +47,15 @@ def extend_login(host: Host, deadline: float) -> float:
     return deadline
 
 
-def remote_shell(host: Host) -> list[str]:
-    """Return the words that run one more word there, as a line for the shell."""
+def remote_shell(host: Host, *, for_bytes: bool = False) -> list[str]:
+    """Return the words that run one more word there, as a line for the shell.
+
+    Unless it is `for_bytes`, srun holds output back until a line ends.
+    """
     if is_in_slurm_job():
         one_task = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={host.name}")
         step = ("--overlap", "--mpi=none", f"--export={','.join(_names_for_srun())}", "--chdir=/")
-        return ["srun", *one_task, *step, "/bin/sh", "-c"]
+        return ["srun", *["--unbuffered"] * for_bytes, *one_task, *step, "/bin/sh", "-c"]
     port = [f"-p{host.port}"] if host.port else []
     return ["ssh", *SSH_OPTIONS, *_KEEP_ALIVE, *port, "--", host.login]
 

@@ -32,8 +32,8 @@ class Answer(Record):
 class Event(Record):
     """Of a connection, an agent or a rank. Every release must understand the first two."""
 
-    kind: Literal["login", "hello", "working", "joined", "ended", "stopped", "closed"]
-    # An exit status, or with "hello" the agent's protocol.
+    kind: Literal["login", "hello", "working", "mounted", "joined", "ended", "stopped", "closed"]
+    # An exit status, with "hello" the agent's protocol, or with "joined" the rank.
     number: int | None = None
 
 
@@ -120,6 +120,43 @@ class Health(Record):
     throttled_seconds: float | None = None
     # Each time, a Jetson's hardware has cut the clocks.
     overcurrent_events: int | None = None
+    # Of the hottest zone, now.
+    celsius: float | None = None
+
+
+@dataclass(frozen=True)
+class Memory(Record):
+    rank: int
+    bytes: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Killed(Record):
+    """Of a rank, by SIGKILL. Its agent passes this on if the host has just run out of memory."""
+
+    rank: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Output(Record):
+    rank: int
+    # 1 for stdout, 2 for stderr.
+    stream: int
+    # Each character stands for one byte.
+    text: str
+
+
+@dataclass(frozen=True)
+class MountPoint(Record):
+    """What a host has at the path of a shared folder."""
+
+    # Why nothing can be mounted there, and the remedy.
+    fault: Sequence[str] = ()
+    is_the_launchers: bool = False
+    # Those that are not as sync or collect left them.
+    own_files: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

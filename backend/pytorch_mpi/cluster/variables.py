@@ -69,6 +69,15 @@ def secrets_kept_back(chosen: Mapping[str, str]) -> list[str]:
     )
 
 
+def find_secrets(chosen: Mapping[str, str]) -> dict[str, str]:
+    """Return those that a rank may have. A short value would also match ordinary words."""
+    return {
+        name: value
+        for name, value in {**os.environ, **chosen}.items()
+        if len(value) >= 8 and not _describes_this_place(name) and _is_secret(name, value)
+    }
+
+
 def kept_from_slurm() -> dict[str, str]:
     """Return what srun must not see, since it gives all that it sees to the other hosts."""
     return {

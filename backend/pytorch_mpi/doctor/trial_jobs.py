@@ -61,8 +61,7 @@ def run(
     outcome = supervision.run(words, {**chosen, **more}, layout, options, others.append)
     if outcome.was_interrupted:
         raise KeyboardInterrupt
-    hosts = [node.name for node, count in layout.ranks.items() for _ in range(count)]
-    ranks: list[tuple[str, Facts]] = [(host, {}) for host in hosts]
+    ranks: list[tuple[str, Facts]] = [(node.name, {}) for node in outcome.nodes]
     for line in outcome.output:
         if message := protocol.decode(line):
             ranks[message["rank"]][1].update(message)

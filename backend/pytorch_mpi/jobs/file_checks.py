@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,25 +45,21 @@ def copy_command(path: Path, host: Host) -> str:
     return shlex.join(["rsync", *options, os.path.normpath(path), f"{host.login}:/"])
 
 
-def find_missing(nodes: Sequence[Node], folder: str, script: str | None) -> Iterator[Finding]:
+def find_missing(
+    nodes: Sequence[Node], folder: str, script: str | None, is_shared: Callable[[str], bool]
+) -> Iterator[Finding]:
+    script = None if script and is_shared(script) else script
     for node in nodes:
         # A folder that is there already may be a home, whose other files must stay as they are.
         lacking = Path(folder, script) if script and node.machine.has_folder else Path(folder)
         copy = f"Add --sync, or copy it there, as with `{copy_command(lacking, node.host)}`."
-        if not node.machine.has_folder:
+        if not (node.machine.has_folder or is_shared(folder)):
             yield Finding(node.name, "files", f"it has no folder {folder}", copy)
         elif script and not node.machine.has_script:
             yield Finding(node.name, "files", f"it has no {script}", copy)
 
 
-def compare(
-    launcher: Node,
-    others: Sequence[Node],
-    program: Program,
-    search_path: Sequence[str],
-    say: Callable[[str], None],
-    outputs: Container[str] = (),
-) -> Comparison:
+def saying_who_reads(say: Callable[[str], None]) -> Callable[[Node], None]:
     said_at = -float("inf")
 
     def on_working(node: Node) -> None:
@@ -72,9 +68,20 @@ def compare(
             said_at = time.monotonic()
             say(f"comparing the program's files between the hosts; {node.name} is still reading")
 
+    return on_working
+
+
+def compare(
+    launcher: Node,
+    others: Sequence[Node],
+    program: Program,
+    search_path: Sequence[str],
+    on_working: Callable[[Node], None],
+    is_left_out: Callable[[str], bool] = lambda _: False,
+) -> Comparison:
     call = inventory.find_files(program.command, program.script, str(Path.cwd()), search_path)
     found = {
-        node: {name: own for name, own in files.items() if name not in outputs}
+        node: {name: own for name, own in files.items() if not is_left_out(name)}
         for node, files in ask(dict.fromkeys([launcher, *others], call), on_working).items()
     }
     # A host may well have a file that only another host's version of the program leads to.

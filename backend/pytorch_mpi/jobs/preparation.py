@@ -20,6 +20,8 @@ from pytorch_mpi.jobs.program import Program
 from pytorch_mpi.planning import command_line, placement
 from pytorch_mpi.planning.layout import Layout, NetworkOptions
 from pytorch_mpi.settings import MIXED_HOSTS
+from pytorch_mpi.share import checks as share_checks
+from pytorch_mpi.share.checks import Mount
 
 _SURVEY_SECONDS = 60
 # The other hosts idle meanwhile.
@@ -44,6 +46,9 @@ class Job:
     hosts_left_out: int = 0
     # Whether the user has asked for the same files everywhere.
     is_synced: bool = False
+    # The launcher's folders that all hosts are to see.
+    shared: Sequence[str] = ()
+    stdin_rank: int = 0
     # For a restart, the hosts that ran the last attempt, and the files that attempts have written.
     ran_on: frozenset[str] = frozenset()
     outputs: set[str] = field(default_factory=set)
@@ -64,6 +69,7 @@ class Launch(NamedTuple):
     variables: Mapping[str, str] = {}
     # The settings files that were compared.
     settings: Sequence[str] = ()
+    mounts: Sequence[Mount] = ()
 
 
 @contextmanager
@@ -104,6 +110,11 @@ def _lay_out(
         ranks = placement.ranks_left(hosts, gpus, ranks, len(job.hosts) + job.hosts_left_out)
     counts = placement.place(hosts, gpus, ranks)
     busy = {node: count for node, count in zip(nodes, counts, strict=True) if count}
+    if job.stdin_rank >= sum(counts):
+        raise InputError(
+            f"--stdin names rank {job.stdin_rank}, and the job's last is {sum(counts) - 1}",
+            "Ranks count from 0.",
+        )
     chosen = trials.lay_out(cluster.launcher, busy, job.network_options)
     absent = [replace(f, cause=f"the job runs without it, since {f.cause}") for f in cluster.faults]
     # Boards of different kinds have different builds, and may still train together.
@@ -111,9 +122,15 @@ def _lay_out(
     findings = [*chosen.findings, *map(Finding.as_warning, [*absent, *builds])]
     python_path = variables.python_path(job.variables)
     findings += consistency.compare_packages(cluster.launcher, list(busy), python_path)
+    on_working = file_checks.saying_who_reads(say)
+    others = [node for node in busy if node is not cluster.launcher]
+    of_sharing, mounts = share_checks.examine(others, job.shared, on_working)
+    findings += of_sharing
     settings: list[str] = []
     if job.program.needs_folder:
-        of_files, settings = _compare_files(job, cluster.launcher, list(busy), python_path, say)
+        of_files, settings = _compare_files(
+            job, cluster.launcher, list(busy), python_path, on_working
+        )
         findings += of_files
     if has_faults(findings):
         return Launch(findings)
@@ -126,8 +143,10 @@ def _lay_out(
         names = filter(variables.is_plain_name, job.variables)
         exports = [f"{n}={job.variables[n]}" if n in job.given else n for n in names]
         findings += _values_left_out(job, cluster.launcher)
-    words = command_line.for_ranks(launcher, chosen, job.program.command, os.environ, exports)
-    return Launch(findings, chosen, words, job.variables, settings)
+    words = command_line.for_ranks(
+        launcher, chosen, job.program.command, os.environ, exports, job.stdin_rank
+    )
+    return Launch(findings, chosen, words, job.variables, settings, mounts)
 
 
 def explain_secrets(chosen: Layout, sent: Mapping[str, str]) -> str | None:
@@ -151,10 +170,14 @@ def _compare_files(
     launcher: Node,
     nodes: Sequence[Node],
     python_path: Sequence[str],
-    say: Say,
+    on_working: Callable[[Node], None],
 ) -> tuple[list[Finding], list[str]]:
     """Also return the settings files."""
-    found = list(file_checks.find_missing(nodes, str(Path.cwd()), job.program.script))
+
+    def is_shared(path: str) -> bool:
+        return share_checks.is_shared(os.path.normpath(Path.cwd() / path), job.shared)
+
+    found = list(file_checks.find_missing(nodes, str(Path.cwd()), job.program.script, is_shared))
     if found or all(node is launcher for node in nodes):
         remedy = "It is ignored or outside this folder, so --sync has not sent it. Copy it there."
         return [replace(each, remedy=remedy) if job.is_synced else each for each in found], []
@@ -162,7 +185,14 @@ def _compare_files(
 
     def compare_with(model: Node) -> tuple[list[Finding], list[str]]:
         others = [node for node in nodes if node is not model]
-        made = file_checks.compare(model, others, job.program, search_path, say, job.outputs)
+        made = file_checks.compare(
+            model,
+            others,
+            job.program,
+            search_path,
+            on_working,
+            lambda name: name in job.outputs or is_shared(name),
+        )
         reports = (file_checks.report(model, *host, job.is_synced) for host in made.hosts.items())
         return [finding for report in reports for finding in report], made.settings
 

@@ -63,7 +63,8 @@ def _of_rank(usage: Usage, host: str, health: Health) -> RankReport:
         round(each, 3) for each in (computing, usage.waiting, usage.transferring)
     )
     sent = usage.bytes, usage.compressed_bytes
-    return RankReport(usage.rank, host, computing, waiting, transferring, *sent, **vars(health))
+    board = {name: value for name, value in vars(health).items() if name != "celsius"}
+    return RankReport(usage.rank, host, computing, waiting, transferring, *sent, **board)
 
 
 def find_slowest(ranks: Sequence[RankReport]) -> RankReport | None:

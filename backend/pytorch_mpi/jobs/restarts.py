@@ -29,6 +29,7 @@ def _launch(job: Job, options: Options, say: Say) -> Outcome | list[Finding]:
         say_findings((each for each in launch.findings if is_first or each.check != "secrets"), say)
         layout = launch.layout
         watched = launch.settings if layout.launcher in layout.ranks else ()
+        options = replace(options, mounts=launch.mounts)
         with outputs.noting(watched, job.outputs):
             return supervision.run(launch.command_line, launch.variables, layout, options, say)
 
@@ -43,6 +44,7 @@ def run(
     launch: Callable[[Job, Options, Say], Outcome | list[Finding]] = _launch,
     now: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
+    on_restart: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
     """Each try takes the next of `jobs`, since more hosts may be ready by then."""
     attempts: list[Outcome] = []
@@ -88,6 +90,7 @@ def run(
             )
             break
         say(f"the job failed with status {ended.status}; restart {len(attempts)}/{max_restarts}")
+        on_restart()
         sleep(ended.seconds_until_gone)
         deadline, has_said_waiting = now() + 60 * _WAIT_MINUTES, False
     return attempts

@@ -1,8 +1,9 @@
 """The signals that the launcher gets while a job runs."""
 
 import signal
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 # Ranks that handle these get time to save.
 GRACEFUL = (signal.SIGINT, signal.SIGTERM)
@@ -27,6 +28,12 @@ def handling(numbers: Sequence[int], handler: Callable[[int, object], None]) -> 
         for number, earlier in previous.items():
             # None stands for a preloaded library's, which Python cannot put back.
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def exiting() -> AbstractContextManager[None]:
+    """These signals then raise SystemExit, so that what has been started is ended."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    return handling(numbers, lambda received, _: sys.exit(128 + received))
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -15,18 +14,28 @@ from pytorch_mpi.agent import lifeline, monitor
 from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.cluster.connection import is_in_slurm_job
 from pytorch_mpi.cluster.node import Node, ask, lost
-from pytorch_mpi.cluster.records import Endpoint, Event, Health, Usage
-from pytorch_mpi.jobs import signals
+from pytorch_mpi.cluster.records import Endpoint, Event, Health, Killed, Memory, Output, Usage
+from pytorch_mpi.jobs import printing, signals
+from pytorch_mpi.jobs.printing import Chunk, Printer
 from pytorch_mpi.jobs.supervisor import Effects, Limits, Phase, Supervisor
 from pytorch_mpi.planning.layout import Layout
+from pytorch_mpi.share import mounts
+from pytorch_mpi.share.checks import Mount
 
 _TICK_SECONDS = 0.02
+# For the rest of the output of a job that was told to stop.
+_PRINTING_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Options(Limits):
     capture: bool = False
-    # Gives rank 0's input, in place of the launcher's own.
+    # It gets what is printed, unless that is captured, and is called from another thread.
+    write: Callable[[Chunk], None] = lambda _: None
+    # It is called many times a second.
+    observe: Callable[["Outcome", Phase], None] = lambda *_: None
+    mounts: Sequence[Mount] = ()
+    # Gives a rank's input, in place of the launcher's own.
     stdin: Callable[[], AbstractContextManager[int | None]] = nullcontext
     # Of the attempts before this one. What is left of those is killed first.
     earlier_jobs: Sequence[str] = ()
@@ -38,14 +47,27 @@ class Outcome:
     job: str = field(default_factory=lambda: secrets.token_hex(8))
     status: int = 1
     timed_out: bool = False
+    has_started: bool = False
     was_interrupted: bool = False
+    was_out_of_time: bool = False
     # Until the ranks of hosts that could not be reached have ended too.
     seconds_until_gone: float = 0
     # Only if it was captured.
     output: list[bytes] = field(default_factory=list)
-    # Only for a report. The first is by rank.
+    # Only for a report. The numbers are ranks.
     usage: dict[int, tuple[Node, Usage]] = field(default_factory=dict)
     health: dict[Node, Health] = field(default_factory=dict)
+    memory: dict[int, Memory] = field(default_factory=dict)
+    killed_for_memory: set[int] = field(default_factory=set)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """There is one for each rank."""
+        return [node for node, count in self.layout.ranks.items() for _ in range(count)]
+
+    def note_memory(self, rank: int, size: int, peak: int) -> None:
+        earlier = self.memory[rank].peak_bytes if rank in self.memory else 0
+        self.memory[rank] = Memory(rank, size, max(peak, earlier))
 
 
 def run(
@@ -68,17 +90,20 @@ def run(
     if protocol.REPORT_VARIABLE in chosen:
         ask(dict.fromkeys(layout.ranks, monitor.watch_health()))
 
+    captured: list[Chunk] = []
     with ExitStack() as stack:
         broken: list[str] = []
         lifelines = _connect(layout, options.lost_after, broken.append, stack)
+        shared = stack.enter_context(
+            mounts.serving(options.mounts, outcome.job, broken.append, say)
+        )
         received = stack.enter_context(signals.receiving())
         inherited = {name: value for name, value in os.environ.items() if name not in kept}
         stdin = subprocess.DEVNULL if options.capture else stack.enter_context(options.stdin())
-        mpirun = _start(words, inherited | chosen, stdin, options.capture)
+        mpirun = _start(words, inherited | chosen, stdin)
         started = time.monotonic()
-        lines = mpirun.stdout or ()
-        reader = threading.Thread(target=outcome.output.extend, args=[lines], daemon=True)
-        reader.start()
+        assert mpirun.stdout
+        printer = Printer(captured.append if options.capture else options.write, mpirun.stdout)
         ranks = {name: layout.ranks.get(node, 0) for name, node in nodes.items()}
         effects = Effects(
             lambda host, call: nodes[host].connection.send(call),
@@ -94,12 +119,22 @@ def run(
             while broken:
                 supervisor.hear(broken.pop(0), Event("closed"))
             for node in nodes.values():
-                _relay(node, supervisor, outcome)
+                _relay(node, supervisor, outcome, printer)
             supervisor.advance(time.monotonic() - started, mpirun.poll())
-    reader.join(1)
-    outcome.status, outcome.timed_out = supervisor.status, supervisor.timed_out
+            outcome.has_started = supervisor.has_started
+            options.observe(outcome, supervisor.phase)
     outcome.was_interrupted = bool(supervisor.interruption)
+    printer.finish(_PRINTING_SECONDS if outcome.was_interrupted else None)
+    outcome.output = printing.lines_of(captured)
+    outcome.status = supervisor.status or int(any(each.has_lost_data for each in shared))
+    outcome.timed_out, outcome.was_out_of_time = supervisor.timed_out, supervisor.was_out_of_time
     outcome.seconds_until_gone = max(0, started + supervisor.all_gone_at - time.monotonic())
+    for rank in sorted(outcome.killed_for_memory):
+        say(
+            f"error: rank {rank} was killed because {outcome.nodes[rank].name} ran out of memory; "
+            f"its peak was {outcome.memory[rank].peak_bytes / 1e6:,.0f} MB\n"
+            "  Use a smaller batch, fewer DataLoader workers or FSDP2, or end other programs there."
+        )
     return outcome
 
 
@@ -127,20 +162,29 @@ def offer_lifelines(layout: Layout, seconds: int) -> dict[Node, Endpoint]:
     return ask({n: monitor.offer_lifeline(end.address, seconds, peer) for n, end in ends.items()})
 
 
-def _relay(node: Node, supervisor: Supervisor, outcome: Outcome) -> None:
+def _relay(node: Node, supervisor: Supervisor, outcome: Outcome, printer: Printer) -> None:
     while message := node.connection.receive(0):
-        if isinstance(message, Health):
-            outcome.health[node] = message
-        elif isinstance(message, Usage):
-            # Each report has a connection of its own, so they may overtake each other.
-            if message.seconds >= outcome.usage.get(message.rank, (node, message))[1].seconds:
-                outcome.usage[message.rank] = node, message
-        else:
-            supervisor.hear(node.name, message)
+        match message:
+            case Output(rank, stream, text):
+                acknowledge = functools.partial(node.connection.send, monitor.acknowledge_output())
+                printer.add(Chunk(rank, stream, text.encode("latin-1")), acknowledge)
+            case Health():
+                outcome.health[node] = message
+            case Usage(rank, seconds):
+                # Each report has a connection of its own, so they may overtake each other.
+                if seconds >= outcome.usage.get(rank, (node, message))[1].seconds:
+                    outcome.usage[rank] = node, message
+            case Memory(rank, size, peak):
+                outcome.note_memory(rank, size, peak)
+            case Killed(rank, peak):
+                outcome.note_memory(rank, 0, peak)
+                outcome.killed_for_memory.add(rank)
+            case _:
+                supervisor.hear(node.name, message)
 
 
 def _start(
-    words: Sequence[str], environment: Mapping[str, str], stdin: int | None, capture: bool
+    words: Sequence[str], environment: Mapping[str, str], stdin: int | None
 ) -> subprocess.Popen[bytes]:
     with signals.kept_from_children():
         return subprocess.Popen(
@@ -148,8 +192,8 @@ def _start(
             # Before Slurm 22.05, mpirun's step would otherwise wait for those of the agents.
             env={**environment, "SLURM_OVERLAP": "1"},
             stdin=stdin,
-            stdout=subprocess.PIPE if capture else None,
-            stderr=subprocess.STDOUT if capture else None,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             # mpirun ends the job on a hang-up even if it was told to ignore that.
             start_new_session=signals.is_under_nohup(),
         )

@@ -51,6 +51,8 @@ class Supervisor:
         # As a shell reports it: 128 and the number, for a signal.
         self.status = 0
         self.timed_out = False
+        # Whether ranks were still saving at the end of the grace.
+        self.was_out_of_time = False
         # The first signal that asked for the job's end, and when it came.
         self.interruption: int | None = None
         self._interrupted_at, self._is_urgent, self._has_said_saving = 0.0, False, False
@@ -62,6 +64,10 @@ class Supervisor:
         self._mpirun_status: int | None = None
         self._is_ended_by_us = False
         self._awaited: dict[str, str] = {}
+
+    @property
+    def has_started(self) -> bool:
+        return not any(count > 0 for count in self._absent.values())
 
     def hear(self, host: str, message: Record) -> None:
         match message:
@@ -129,6 +135,7 @@ class Supervisor:
         if not self._awaited or self._is_urgent or self._lost or self._mpirun_status is not None:
             return self._end(by_us=True)
         if elapsed >= grace:
+            self.was_out_of_time = True
             self._effects.say("warning: the ranks have not ended in time\n  Raise --grace.")
             return self._end(by_us=True)
         if elapsed >= protocol.GRACE_SECONDS and not self._has_said_saving:

@@ -10,13 +10,14 @@ import signal
 import socket
 import subprocess
 import sys
+import tty
 from contextlib import suppress
 from pathlib import Path
 
 from pytorch_mpi import interpreter, mpirun
 from pytorch_mpi.agent import interfaces
 from pytorch_mpi.cluster import protocol, variables
-from pytorch_mpi.cluster.records import Event
+from pytorch_mpi.cluster.records import Event, Killed
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.launch import cores
 from pytorch_mpi.planning import routes
@@ -30,7 +31,8 @@ def _join(agent: socket.socket, job: str) -> None:
     with suppress(OSError):
         agent.connect(protocol.agent_socket(job))
         if protocol.find_own_peer(agent) is not None:
-            agent.sendall(protocol.encode(job) + protocol.encode(Event("joined")))
+            joined = Event("joined", int(os.environ["OMPI_COMM_WORLD_RANK"]))
+            agent.sendall(protocol.encode(job) + protocol.encode(joined))
             with agent.makefile("rb") as lines:
                 answer = protocol.decode(lines.readline())
     if answer is None:
@@ -39,6 +41,29 @@ def _join(agent: socket.socket, job: str) -> None:
             f"missing\n  Start it again. Under plain mpirun, unset {protocol.JOB_VARIABLE}."
         )
     os.environb.update(variables.unpack(answer))
+
+
+def _print_to_agent(agent: socket.socket) -> None:
+    """stdout is a terminal, as under mpirun, so that programs print each line at once."""
+    try:
+        stdout = os.openpty()
+        tty.setraw(stdout[1])
+    except OSError:  # A chroot may have none.
+        stdout = os.pipe()
+    stderr = os.pipe()
+    socket.send_fds(agent, [b"\0"], [stdout[0], stderr[0], 1, 2])
+    os.dup2(stdout[1], 1)
+    os.dup2(stderr[1], 2)
+    for descriptor in (*stdout, *stderr):
+        os.close(descriptor)
+
+
+def _tell_if_killed(agent: socket.socket, status: int) -> None:
+    # The second is a shell's word for it.
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+        peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        with suppress(OSError):
+            agent.sendall(protocol.encode(Killed(int(os.environ["RANK"]), peak)))
 
 
 def _activate_environment() -> None:
@@ -127,6 +152,7 @@ def main() -> None:
         # There is none when a user runs the line that --dry-run printed.
         if job:
             _join(agent, job)
+            _print_to_agent(agent)
         for torchruns, mpiruns, _ in protocol.RANK_VARIABLES:
             os.environ[torchruns] = os.environ[mpiruns]
         _activate_environment()
@@ -134,6 +160,7 @@ def main() -> None:
         _check_placement(addresses.split(","))
         _take_share_of_cores()
         status = _run([word[1:] for word in words])
+        _tell_if_killed(agent, status)
         _stay_while_others_save(agent, job)
         with suppress(OSError):
             agent.sendall(protocol.encode(Event("ended", status)))

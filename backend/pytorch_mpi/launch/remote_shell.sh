@@ -13,7 +13,8 @@ while [ "$1" != -- ]; do
 done
 host=$2
 shift 2
+# The daemon prints nothing to stdout, and a shell's greeting is no part of the job's output.
 # shellcheck disable=SC2086,SC2087 # They are several words, and the line is meant to be filled in.
-exec ssh $options -- "$host" /bin/sh <<END
+exec ssh $options -- "$host" /bin/sh >/dev/null <<END
 $*
 END

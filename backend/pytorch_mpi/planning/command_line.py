@@ -29,6 +29,7 @@ def for_ranks(
     command: Sequence[str],
     given: Collection[str],
     variables: Iterable[str] = (),
+    stdin_rank: int = 0,
 ) -> list[str]:
     """`given` is the names of the user's variables, whose settings stay.
 
@@ -40,6 +41,8 @@ def for_ranks(
         if f"OMPI_MCA_{name}" not in given:
             words += ["--mca", name, value]
     words += _daemon_options(mpirun, layout, given)
+    if stdin_rank:
+        words += ["--stdin", str(stdin_rank)]
 
     first = next(iter(layout.ranks))
     facts = {

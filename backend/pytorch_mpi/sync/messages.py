@@ -12,20 +12,22 @@ _CODE = (".py", ".pyc", ".so")
 
 
 def summaries(tree: Tree, outcome: Outcome) -> Iterator[str]:
+    tops = sorted(tree.only or ())
+    place = sanitize(f"{tree.root}/{tops[0]}") if len(tops) == 1 else str(tree.root)
     if outcome.files:
         count = f"{outcome.files:,} file{'s' * (outcome.files > 1)}"
-        yield f"{tree.root} got {count}, {outcome.bytes / 1e6:,.1f} MB"
-    elif not tree.files:
-        yield f"{tree.root} got no file, since it has none here that git does not ignore"
+        yield f"{place} got {count}, {outcome.bytes / 1e6:,.1f} MB"
+    elif not (tree.files or tree.is_named):
+        yield f"{place} got no file, since it has none here that git does not ignore"
     elif outcome.plan.kept or outcome.plan.left_over or outcome.set_aside:
-        yield f"{tree.root} got no file"
+        yield f"{place} got no file"
     else:
-        yield f"{tree.root} is up to date"
-    for paths, place, is_for_a_week in outcome.set_aside:
+        yield f"{place} is up to date"
+    for paths, store, is_for_a_week in outcome.set_aside:
         how_long = "for a week" if is_for_a_week else "until you delete it"
-        yield f"set aside {_some(tree, paths)} in {sanitize(place)}, {how_long}"
-    for place in outcome.recovered:
-        yield f"what an interrupted sync had taken away is in {sanitize(place)}"
+        yield f"set aside {_some(tree, paths)} in {sanitize(store)}, {how_long}"
+    for store in outcome.recovered:
+        yield f"what an interrupted sync had taken away is in {sanitize(store)}"
 
 
 def findings(
@@ -33,6 +35,7 @@ def findings(
 ) -> Iterator[Finding]:
     tree, wanted, plan = originals.tree, originals.wanted, outcome.plan
     again = f"`pytorch-mpi sync{' --environment' * tree.is_environment}"
+    again += " ..." * tree.is_named
 
     def fault(paths: Collection[str], cause: str, remedy: str) -> list[Finding]:
         return [Finding(host, "files", cause.format(_some(tree, paths)), remedy)] if paths else []
@@ -47,7 +50,7 @@ def findings(
         plan.kept,
         "it keeps its own {}, which sync did not put there",
         f"To set its own aside and send this machine's, use {again} --overwrite`. If each host "
-        "is to have its own, have git ignore them.",
+        "is to have its own, " + ("leave them out." if tree.is_named else "have git ignore them."),
     )
     # A module is imported if it is there, and a file that was moved here would be read twice.
     moved = {(_name(path), wanted[path].digest) for path in wanted} if plan.left_over else set()
@@ -70,7 +73,7 @@ def findings(
     yield from warning(
         outcome.outdated,
         "it has an old copy of {}, which git now ignores, so that it is no longer sent",
-        "Remove it there, or stop ignoring it.",
+        "Send it with `pytorch-mpi sync PATH`, remove it there, or stop ignoring it.",
     )
     yield from warning(
         outcome.unsteady,

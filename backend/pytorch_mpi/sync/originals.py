@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytorch_mpi.agent.files import manifest
+from pytorch_mpi.agent.files.manifest import BYTECODE
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.sync.files import BYTECODE, Tree, parent_of, parents_within
+from pytorch_mpi.sync.files import Tree, parent_of, parents_within
 
 _CACHE_VERSION = 1
 
@@ -102,7 +103,7 @@ class Originals:
             except OSError as error:
                 raise CommandError(
                     f"cannot read {sanitize(path)}: {error.strerror}",
-                    "Make it readable, or have git ignore it.",
+                    "Make it readable, or leave it out, as by having git ignore it.",
                 ) from None
             # Python would take the old bytecode here, while the hosts compile the new source.
             for_python = f"{status.st_size}:{int(status.st_mtime)}"

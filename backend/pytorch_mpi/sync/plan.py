@@ -5,8 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytorch_mpi.agent.files.manifest import EQUAL, FOLDER_DIGEST, NO_STAMP, SENT, UNKNOWN, Entry
-from pytorch_mpi.sync.files import BYTECODE, Tree, parent_of, parents_within
+from pytorch_mpi.agent.files.manifest import (
+    BYTECODE,
+    EQUAL,
+    FOLDER_DIGEST,
+    NO_STAMP,
+    SENT,
+    UNKNOWN,
+    Entry,
+)
+from pytorch_mpi.sync.files import Tree, parent_of, parents_within
 from pytorch_mpi.sync.originals import Original
 from pytorch_mpi.sync.survey import Seen
 

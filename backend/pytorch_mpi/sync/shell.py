@@ -27,6 +27,14 @@ _SERVE = (
     f"while size=$(timeout {6 * _HEARTBEAT_SECONDS} sh -c 'read -r n && echo $n'); do "
     'test -z "$size" && continue; script=$(head -c "$size"); eval "$script" </dev/null; done'
 )
+MAKE_ROOM = (
+    "Make room there, and sync again. Earlier syncs may have set files aside in "
+    "~/.local/state/pytorch-mpi."
+)
+
+
+class DiskIsFull(CommandError):
+    pass
 
 
 class Processes:
@@ -62,10 +70,9 @@ def terminate(process: subprocess.Popen[bytes]) -> None:
 
 
 def remote_shell(host: Host) -> list[str]:
-    program, *options = connection.remote_shell(host)
-    # srun would hold rsync's bytes back until a line ends. ssh takes an option's first value, and
-    # a job waits longer than this for a host that has gone silent.
-    return [program, "--unbuffered" if program == "srun" else "-oServerAliveInterval=10", *options]
+    program, *options = connection.remote_shell(host, for_bytes=True)
+    # ssh takes an option's first value, and a job waits longer for a host that has gone silent.
+    return [program, *["-oServerAliveInterval=10"] * (program == "ssh"), *options]
 
 
 def words(texts: Iterable[str]) -> str:
@@ -181,10 +188,9 @@ class Shell:
 
 def cannot_write(said: str) -> CommandError:
     if "No space left on device" in said or "quota exceeded" in said:
-        return CommandError(
+        return DiskIsFull(
             f"its disk is full ({sanitize(said)})",
-            "Make room there, and sync again. Earlier syncs may have set files aside in "
-            "~/.local/state/pytorch-mpi.",
+            MAKE_ROOM,
         )
     return CommandError(
         f"it cannot take the files ({sanitize(said)})",

@@ -4,6 +4,7 @@ New files arrive in a *stage*, a hidden folder on the file system that they are 
 renamed into place. What has their place is first renamed into the stage, so nothing is ever written
 over. It is deleted only after it has been read there, and found to be what sync had sent. A stage
 that an interrupted sync has left is emptied by the next one, which preserves all that was taken.
+What had arrived is kept beside what is set aside, and the next copy goes on from it.
 """
 
 import secrets
@@ -13,10 +14,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from pytorch_mpi.agent.files.manifest import BYTECODE, MARK_PREFIX, OWN_PREFIX
+from pytorch_mpi.errors import CommandError
 from pytorch_mpi.sync import rsync, survey
-from pytorch_mpi.sync.files import BYTECODE, MARK_PREFIX, OWN_PREFIX, parent_of
+from pytorch_mpi.sync.files import parent_of, parents_within
 from pytorch_mpi.sync.plan import Fate, Plan
-from pytorch_mpi.sync.shell import Shell, each, words
+from pytorch_mpi.sync.shell import MAKE_ROOM, DiskIsFull, Shell, each, words
 from pytorch_mpi.sync.survey import Seen
 
 _WEEK_SECONDS = 7 * 24 * 3600
@@ -25,18 +28,40 @@ _MOST_FILES_FLUSHED = 100
 _FUNCTIONS = r"""
 home_store=$HOME/.local/state/pytorch-mpi
 store_in() { printf %s "$(realpath "$1")/.pytorch-mpi-set-aside-$(id -u)"; }
-# set_aside STAGE FATE KIND. Files stay on their disk, since they might not fit on another.
-set_aside() {
-  [ -d "$1/$2" ] || return 0
+# choose_store STAGE. Files stay on their disk, since they might not fit on another.
+choose_store() {
   store=$(store_in "$1/../..")
   disk=$(stat -c %d "$1")
   if [ "$disk" = "$(stat -Lc %d "$HOME")" ]; then store=$home_store
   elif [ "$disk" != "$(stat -c %d "$1/../..")" ] ||
     ! { mkdir -p "$store" 2>/dev/null && [ -O "$store" ]; }; then store=$(store_in "$1/.."); fi
+}
+# set_aside STAGE FATE KIND
+set_aside() {
+  [ -d "$1/$2" ] || return 0
+  choose_store "$1"
   mkdir -p "$store/$3" && chmod 700 "$store" && place=$(mktemp -d "$store/$3/$now-XXXXXX") &&
     mv -T "$1/$2" "$place" && printf '%s\0' "$place"
 }
+partial_of() { printf 'partial/%.16s' "$(printf %s "$(uname -n) ${1%/*}" | b2sum)"; }
+keep_partial() {
+  [ -n "$(find "$1/new" -type f -size +1M -print -quit 2>/dev/null)" ] || return 0
+  choose_store "$1"
+  partial=$store/$(partial_of "$1")
+  mkdir -p "$store/partial" && chmod 700 "$store" && rm -rf "$partial" &&
+    mv -T "$1/new" "$partial" && touch "$partial"
+}
+# rsync writes into these files, so none may be another's too.
+take_partial() {
+  for store in "$home_store" "$(store_in "$1/../..")" "$(store_in "$1/..")"; do
+    [ -O "$store" ] && [ -d "$store/partial" ] || continue
+    mv -T "$store/$(partial_of "$1")" "$1/new" 2>/dev/null || continue
+    chmod -R u+w "$1/new" && find "$1/new" ! -type d \( ! -type f -o -links +1 \) -delete
+    echo taken && break
+  done
+}
 clear_stage() {
+  keep_partial "$1" || :
   rm -rf "$1/new"
   set_aside "$1" preserved set-aside && set_aside "$1" removed set-aside &&
     set_aside "$1" replaced set-aside && rm -rf "$1"
@@ -66,16 +91,17 @@ class Stages:
         self._mounts = mounts
         left = [path for path in found if parent_of(path) in mounts and self.is_litter(path)]
         places = (shlex.quote(mount + up) for mount in mounts for up in ("", "/.."))
-        stores = " ".join(f'"$(store_in {place})"/removed' for place in places)
+        stores = " ".join(f'"$(store_in {place})"' for place in places)
         # A week must have passed by both clocks, since either may be wrong.
         said = self._shell.run(
             f"""
             for stage in {words(left)}; do
               if [ -d "$stage" ]; then clear_stage "$stage"; else rm -f "$stage"; fi
             done
-            for store in "$home_store"/removed {stores}; do
+            for store in "$home_store" {stores}; do
               [ -O "$store" ] || continue
-              for old in "$store"/*; do
+              find "$store"/partial/* -maxdepth 0 -mtime +6 -exec rm -rf {{}} + 2>/dev/null || :
+              for old in "$store"/removed/*; do
                 [ "${{old##*/}}" \\< {_date(-_WEEK_SECONDS)} ] || continue
                 find "$old" -maxdepth 0 -mtime +6 -exec rm -rf {{}} + || :
               done
@@ -90,14 +116,24 @@ class Stages:
         return name[:-8] == self._prefix or name.startswith(MARK_PREFIX)
 
     def fill(
-        self, paths: Iterable[str], program: Callable[[], str], progress: Callable[[int], None]
+        self, sizes: Mapping[str, int], program: Callable[[], str], progress: Callable[[int], None]
     ) -> None:
-        """Send those that are not in a stage yet."""
-        lacking = (path for path in paths if path not in self._staged)
+        """Send those paths that are not in a stage yet."""
+        lacking = (path for path in sizes if path not in self._staged)
         for mount, group in _grouped(lacking, self._mount_of).items():
+            is_new = self._stage(mount) not in self._made
             target = f"{self._make(mount)}/new"
-            rsync.send(self._shell, program(), mount, sorted(group), target, progress)
-            self._staged |= {path: target + path[len(mount) :] for path in group}
+            staged = {path: target + path[len(mount) :] for path in group}
+            arrived = self._resume(target, set(staged.values())) if is_new else {}
+            self._require_room(
+                target, sum(max(0, sizes[path] - arrived.get(staged[path], 0)) for path in group)
+            )
+            try:
+                rsync.send(self._shell, program(), mount, sorted(group), target, progress)
+            except DiskIsFull:
+                self._shell.run(f"rm -rf {shlex.quote(target)} || :")
+                raise
+            self._staged |= staged
 
     def read(self, paths: Collection[str]) -> dict[str, Seen]:
         """Say what has arrived for those paths."""
@@ -127,7 +163,28 @@ class Stages:
 
     def clear(self) -> None:
         if self._made:
-            self._shell.run("clear_stages")
+            self._shell.run(f"rm -rf {words(f'{each}/new' for each in self._made)}; clear_stages")
+
+    def _resume(self, target: str, wanted: set[str]) -> dict[str, int]:
+        """Return the sizes of those that an interrupted sync has sent, in part or whole."""
+        if not self._shell.run(f"take_partial {shlex.quote(parent_of(target))}"):
+            return {}
+        found = survey.scan(self._shell, [target], "-mindepth 1")
+        needed = wanted.union(*(parents_within(path, target) for path in wanted))
+        # A new folder is moved into place with all that it holds.
+        self._shell.run(each(found.keys() - needed, "rm -rf"))
+        return {path: seen.size for path, seen in found.items()}
+
+    def _require_room(self, target: str, needed: int) -> None:
+        said = self._shell.run(f"stat -fc '%a %S %b' {shlex.quote(target)}")
+        blocks, block_size, total = map(int, said.split())
+        # Some file systems give no size.
+        if total and needed > (free := blocks * block_size):
+            raise CommandError(
+                f"its disk is full (the files need {needed / 1e6:,.1f} MB, and "
+                f"{free / 1e6:,.1f} MB are free)",
+                MAKE_ROOM,
+            )
 
     def _script(self, plan: Plan, bytecode: Collection[str]) -> Iterator[str]:
         # After a loss of power, a file in its place must not be empty.

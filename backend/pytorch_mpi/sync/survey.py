@@ -19,7 +19,9 @@ _FACTS = r"%p\0%y%Y\0%m\0%D\0%s:%i:%T@:%C@\0%l\0"
 _FOLDERS_FACTS = r"%p\0d\0\0%D\0\0\0"
 _B2SUM = f"b2sum --length={8 * manifest.DIGEST_BYTES}"
 # Of a file that has not been read, or cannot be.
-_UNREAD = "unread"
+UNREAD = "unread"
+# Of a pipe, a socket or a device.
+SPECIAL = "special"
 
 
 class Seen(NamedTuple):
@@ -29,6 +31,10 @@ class Seen(NamedTuple):
     device: str
     # Only of a link to a folder.
     target: str = ""
+
+    @property
+    def size(self) -> int:
+        return 0 if self.stamp == NO_STAMP else int(self.stamp.partition(":")[0])
 
 
 class Survey(NamedTuple):
@@ -84,6 +90,9 @@ def take(
     root = str(tree.root)
     folders = {path for path, original in wanted.items() if original.digest == FOLDER_DIGEST}
     listed = {path for path, entry in entries.items() if FOLDER_DIGEST in entry.origins}
+    # What was named, or collected, may lie deep in a folder that git ignores.
+    for parent in {parent_of(path) for path in entries if path != root} - folders:
+        listed.update(parents_within(f"{parent}/.", root))
     listing = shell.run(_listing(folders | listed))
     seen = _parse(listing)
     if f"{root}/" not in seen:
@@ -96,7 +105,8 @@ def take(
         if parent_of(folder) not in entered or not (there := seen.get(folder)):
             continue
         inside = seen.get(f"{folder}/", there)
-        may_be_moved = folder in folders and not tree.is_of_packages(folder)
+        is_ours = folder in folders or (folder not in wanted and tree.has(folder))
+        may_be_moved = is_ours and not tree.is_of_packages(folder)
         if may_be_moved and _is_moved_folder(folder, there, entries.get(folder), root):
             seen[folder] = inside
             mounts.add(folder)
@@ -109,7 +119,7 @@ def take(
 
     unread = {}
     for path, there in found.items():
-        if there.digest == _UNREAD:
+        if there.digest == UNREAD:
             if (entry := entries.get(path)) and entry.stamp == there.stamp:
                 found[path] = Seen(entry.digest, *there[1:])
             elif entry or path in wanted:
@@ -185,6 +195,12 @@ def scan(shell: Shell, paths: Iterable[str], options: str = "") -> dict[str, See
     return _parse(shell.run(_finding(paths, options)))
 
 
+def find_closed(shell: Shell, folder: str) -> list[str]:
+    """Return the folders within it that the user may not look into."""
+    closed = r"-type d ! \( -readable -executable \) -print0 -prune"
+    return shell.run(f"find {shlex.quote(folder)} {closed} 2>/dev/null || :").split("\0")[:-1]
+
+
 def _listing(folders: Iterable[str]) -> str:
     return _finding((f"{folder}/" for folder in sorted(folders)), "-maxdepth 1")
 
@@ -199,18 +215,18 @@ def _parse(listing: str) -> dict[str, Seen]:
     seen = {}
     for path, kinds, mode, device, stamp, target in zip(*[fields] * 6, strict=False):
         if kinds[0] == "f":
-            seen[path] = Seen(_UNREAD, stamp, int(mode, 8), device)
+            seen[path] = Seen(UNREAD, stamp, int(mode, 8), device)
         elif kinds[0] == "l":
             digest = manifest.digest_link(target)
             seen[path] = Seen(digest, NO_STAMP, 0, device, target if kinds == "ld" else "")
         else:
-            seen[path] = Seen(FOLDER_DIGEST if kinds[0] == "d" else "special", NO_STAMP, 0, device)
+            seen[path] = Seen(FOLDER_DIGEST if kinds[0] == "d" else SPECIAL, NO_STAMP, 0, device)
     return seen
 
 
 def read(shell: Shell, files: Mapping[str, Seen]) -> dict[str, Seen]:
     """Return the same, with the digests of the regular files filled in."""
-    unread: Collection[str] = [path for path, there in files.items() if there.digest == _UNREAD]
+    unread: Collection[str] = [path for path, there in files.items() if there.digest == UNREAD]
     if not unread:
         return dict(files)
     seconds = manifest.seconds_to_settle(files[path].stamp for path in unread)

@@ -76,7 +76,7 @@ class Update:
         """Survey the host, enter what is there in its manifest, and plan."""
         shell, tree, entries = self._shell, self._tree, self._manifest.entries
         seen = survey.take(shell, tree, self._wanted, entries)
-        if not tree.is_environment:
+        if not (tree.is_environment or tree.is_named):
             if str(tree.root) not in entries:
                 if unknown := survey.of_unknown_origin(shell, tree, seen, entries):
                     entries = entries | unknown
@@ -85,6 +85,9 @@ class Update:
                 ignored = survey.ignored(tree, unknown_digests)
                 entries = {path: entry for path, entry in entries.items() if path not in ignored}
         planned = plan.make(tree, self._wanted, seen.found, entries, overwrite=self._overwrite)
+        if not tree.covers(str(tree.root)):
+            # Its entry would say that the whole root has been synced.
+            planned.entries.pop(str(tree.root), None)
         staging.drop_bytecode(shell, planned.newly_equal, seen.found)
         if self._is_equal(seen, planned):
             stamp = survey.receipt(self._originals, seen)
@@ -106,7 +109,13 @@ class Update:
     ) -> list[str]:
         """Return the bytecode that goes along, without which a board's first import is slow."""
         bytecode = bytecode_of(planned.send) if self._tree.is_environment else []
-        self._stages.fill([*planned.send, *bytecode], rsync, progress)
+        sizes, seen = dict.fromkeys(bytecode, 0), set()
+        for path in planned.send:
+            # Hard links have one stamp, and take the room once.
+            original = self._wanted[path]
+            sizes[path] = 0 if original.stamp in seen else original.size
+            seen.add(original.stamp)
+        self._stages.fill(sizes, rsync, progress)
         return bytecode
 
     def _allow_for_edits(self, planned: Plan) -> list[str]:

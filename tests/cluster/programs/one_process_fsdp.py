@@ -5,7 +5,8 @@ import json
 import sys
 
 import torch
-from train_fsdp import make_batch, make_model
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from train_fsdp import make_batch, make_blocks
 
 
 def loss_of(model, step):
@@ -14,7 +15,7 @@ def loss_of(model, step):
 
 
 steps = int(sys.argv[1])
-model, saved, losses = make_model(), make_model(), []
+model, saved, losses = torch.nn.Sequential(*make_blocks()), torch.nn.Sequential(*make_blocks()), []
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 for step in range(1, steps + 1):
     loss = loss_of(model, step)
@@ -22,5 +23,6 @@ for step in range(1, steps + 1):
     loss.backward()
     optimizer.step()
     losses.append(loss.item())
-saved.load_state_dict(torch.load("runs/fsdp/weights.pt"))
+dcp_to_torch_save(f"runs/fsdp/step-{steps}", "runs/whole.pt")
+saved.load_state_dict(torch.load("runs/whole.pt")["model"])
 print(json.dumps([losses, *(loss_of(each, steps + 1).item() for each in (saved, model))]))

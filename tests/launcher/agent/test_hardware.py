@@ -73,11 +73,11 @@ def test_a_jetsons_health_is_that_since_the_job_began(tmp_path):
         board | {f"{thermal}/thermal_zone{n}/temp": t for n, t in enumerate(["71500", ""])},
     )
     log = health.HealthLog(tmp_path)
-    assert log.sample() == Health("15W", 71.5, 0, 0)
+    assert log.sample() == Health("15W", 71.5, 0, 0, 71.5)
     write(tmp_path, {events: "47", f"{thermal}/thermal_zone0/temp": "60000"})
     write(tmp_path, {f"{thermal}/cooling_device1/cur_state": "2"})
-    mode, celsius, throttled, count = astuple(log.sample())
-    assert (mode, celsius, throttled > 0, count) == ("15W", 71.5, True, 7)
+    mode, highest, throttled, count, now = astuple(log.sample())
+    assert (mode, highest, throttled > 0, count, now) == ("15W", 71.5, True, 7, 60)
     assert health.HealthLog(tmp_path / "absent").sample() == Health()
 
 

@@ -66,7 +66,9 @@ def hosts(tmp_path, monkeypatch):
 
 
 def findings(desk, board, program=TRAIN, say=lambda _: None):
-    files = file_checks.compare(desk, [board], program, [], say).hosts[board]
+    files = file_checks.compare(
+        desk, [board], program, [], file_checks.saying_who_reads(say)
+    ).hosts[board]
     return [f"{f.severity}: {f.cause}" for f in file_checks.report(desk, board, files, False)]
 
 

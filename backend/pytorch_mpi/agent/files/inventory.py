@@ -19,14 +19,14 @@ _WRITING_SECONDS = 0.1
 def find_files(
     command: list[str], script: str | None, folder: str, search_path: Sequence[str]
 ) -> dict[str, OwnFile]:
-    on_read = _telling_progress()
+    on_read = telling_progress()
     found = own_files.find(command, script, Path(folder), map(Path, search_path), on_read)
     return {str(path): own for path, own in found.items()}
 
 
 @remote
 def digest(names: list[str]) -> dict[str, str | None]:
-    on_read = _telling_progress()
+    on_read = telling_progress()
     return {name: own_files.digest_of(Path(name), on_read) for name in names}
 
 
@@ -36,7 +36,7 @@ def find_written_here(likely: dict[str, bool]) -> list[str]:
     return [name for name, state in states if _was_written(name, likely[name], state)]
 
 
-def _telling_progress() -> Callable[[], None]:
+def telling_progress() -> Callable[[], None]:
     told_at = time.monotonic()
 
     def on_read() -> None:

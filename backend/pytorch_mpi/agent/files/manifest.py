@@ -12,6 +12,7 @@ replaced, so that either is recognised after a crash.
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,13 @@ DIGEST_BYTES = 16
 FOLDER_DIGEST = "folder"
 # Of links, and of folders other than a root, which are never read.
 NO_STAMP = "-"
+BYTECODE = "__pycache__"
+# Sync's own files within a folder start with this.
+OWN_PREFIX = ".pytorch-mpi-"
+# Of the empty files by which machines find out that they share a folder.
+MARK_PREFIX = f"{OWN_PREFIX}mark-"
+# These stay where they are.
+_KEYS = ("/.ssh/", "/.git/")
 
 # The origins. Sync has sent these bytes, has found them equal to the launcher's, or has found them
 # there at its first visit and cannot tell who wrote them.
@@ -37,7 +45,7 @@ class Entry(NamedTuple):
     origins: dict[str, str]
 
 
-def states(paths: Sequence[str]) -> list[State]:
+def states(paths: Sequence[str], on_read: Callable[[], None] = lambda: None) -> list[State]:
     """Say how this host came by its copy of each absolute path.
 
     synced: it is as sync left it. changed: it has been changed or removed here since. unknown: it
@@ -52,20 +60,20 @@ def states(paths: Sequence[str]) -> list[State]:
     names = [(os.path.realpath(path), os.path.normpath(path)) for path in paths]
     asked = {name for pair in names for name in pair}
     entries = parse(r for r in records if header == HEADER and r.partition("\t")[2] in asked)
-    return [_state(next((n for n in pair if n in entries), ""), entries) for pair in names]
+    listed = (next((name for name in pair if name in entries), "") for pair in names)
+    return [_state(path, entries, on_read) for path in listed]
 
 
-def _state(path: str, entries: dict[str, Entry]) -> State:
+def _state(path: str, entries: dict[str, Entry], on_read: Callable[[], None]) -> State:
     if path not in entries or not entries[path].origins:
         return "unlisted"
-    try:
-        # pathlib would tidy the link's target.
-        is_link = Path(path).is_symlink()
-        digest = digest_link(os.readlink(path)) if is_link else digest_file(path)  # noqa: PTH115
-    except OSError:
-        return "changed"
-    origin = entries[path].origins.get(digest)
+    origin = entries[path].origins.get(digest_entry(path, on_read) or "")
     return "changed" if origin is None else "unknown" if origin == UNKNOWN else "synced"
+
+
+def is_copied(inner: str) -> bool:
+    """Whether sync and collect take this path, which begins with a slash after its folder's."""
+    return not any(part in f"{inner}/" for part in (f"/{OWN_PREFIX}", f"/{BYTECODE}/", *_KEYS))
 
 
 def parse(records: Iterable[str]) -> dict[str, Entry]:
@@ -96,6 +104,17 @@ def digest_file(path: str | Path, on_read: Callable[[], None] = lambda: None) ->
             digest.update(block)
             on_read()
     return digest.hexdigest()
+
+
+def digest_entry(path: str, on_read: Callable[[], None] = lambda: None) -> str | None:
+    """Of a file or a link. Return None for all else, and for what cannot be read."""
+    with suppress(OSError):
+        if Path(path).is_symlink():
+            # pathlib would tidy the target.
+            return digest_link(os.readlink(path))  # noqa: PTH115
+        if Path(path).is_file():
+            return digest_file(path, on_read)
+    return None
 
 
 def digest_link(target: str) -> str:

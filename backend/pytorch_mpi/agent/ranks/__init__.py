@@ -1,0 +1,1 @@
+"""What the agent takes from its host's ranks while they run."""

@@ -1,0 +1,1 @@
+"""What the launcher keeps of each job, for `jobs`, `logs` and `stop`."""

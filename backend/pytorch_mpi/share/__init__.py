@@ -1,0 +1,1 @@
+"""`run --share` on the launcher. agent/files/ has the hosts' side."""
