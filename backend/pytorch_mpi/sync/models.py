@@ -29,12 +29,13 @@ def find(name: str) -> Tree:
         )
     try:
         import huggingface_hub as hub
+        from huggingface_hub.constants import HF_HUB_CACHE
     except ImportError:
         raise CommandError(
             "--model needs huggingface_hub, which comes with transformers",
             "Run `python -m pip install huggingface_hub`.",
         ) from None
-    cache = Path(hub.constants.HF_HUB_CACHE).expanduser().absolute()
+    cache = Path(HF_HUB_CACHE).expanduser().absolute()
     folder = cache / f"models--{name.replace('/', '--')}"
     # The library raises the errors of whichever HTTP client its release uses.
     try:
