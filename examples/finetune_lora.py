@@ -8,6 +8,7 @@ that `from_pretrained` and `pipeline` load.
 """
 
 import argparse
+import os
 from pathlib import Path
 
 import checkpoints
@@ -60,6 +61,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    if not torch.cuda.is_available():
+        # Accelerate 1.13 would take "cpu:0", to which torch.load cannot restore a checkpoint.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     dist.init_process_group("mpi")
     stop = SaveAndStop()
     step, checkpoint = checkpoints.find_newest(options.output, f"checkpoint-*/{COMPLETE}")

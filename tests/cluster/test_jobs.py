@@ -78,7 +78,7 @@ def test_a_detached_job_outlives_its_login_and_is_watched_and_stopped_from_anoth
     again = node1.pytorch_mpi("run", "--detach", "--name=a", "true")
     assert (again.returncode, "job 1 (a) is still running" in again.stderr) == (2, True)
 
-    assert "job 1 (a) has ended: stopped" in succeeded(finish(log_in("stop a"))).stderr
+    assert succeeded(finish(log_in("stop a"))).stderr.endswith("job 1 (a) has ended: stopped\n")
     assert [host.path("runs").read_text() for host in cluster.hosts] == ["saved"] * 3
     assert set(succeeded(finish(following)).stdout.splitlines()) <= {"tick 1"}
     assert set(logs_of(node1, "a").splitlines()) >= {f"[{rank}] tick {rank}" for rank in range(3)}
@@ -169,6 +169,27 @@ def test_a_reader_that_stands_still_holds_up_neither_memory_nor_a_stop(cluster, 
     succeeded(node1.pytorch_mpi("stop", "1"))
     assert job.wait(60) == 143
     await_silence(cluster)
+
+
+def test_a_job_whose_reader_has_gone_gets_to_save_and_ends(cluster, node1):
+    job = "trap 'echo saved >runs; exit' TERM; while :; do echo y; sleep 0.1; done"
+    line = f'{node1.prefix}/bin/pytorch-mpi run sh -c "$0" | head -1'
+    assert succeeded(node1.run("sh", "-c", line, job)).stdout == "y\n"
+    assert (node1.path("runs").read_text(), job_of(node1, "1")["state"]) == ("saved\n", "stopped")
+
+
+def test_stop_tells_of_a_rank_that_has_failed_to_save(node1):
+    source = """
+import os, signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(3 * (os.environ["RANK"] == "1")))
+print("ready")
+time.sleep(600)
+"""
+    succeeded(node1.pytorch_mpi("run", "--hostfile=hosts", "--detach", "python", "-c", source))
+    wait_until(lambda: logs_of(node1, "1").count("ready") == 3, 60)
+    said = succeeded(node1.pytorch_mpi("stop", "1")).stderr
+    assert "warning: rank 1 ended with status 3 while the job was stopping" in said
+    assert [rank["status"] for rank in job_of(node1, "1")["ranks"]] == [0, 3, 0]
 
 
 def test_output_that_cannot_be_written_is_a_failure(node1):

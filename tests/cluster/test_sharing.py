@@ -118,6 +118,18 @@ def test_files_that_only_a_host_has_are_not_hidden_until_they_are_collected(clus
     succeeded(node1.pytorch_mpi(*SHARING, "true"))
     node1.path("runs/log.node2").write_text("other")
     assert "only it has: runs/log\n" in node1.pytorch_mpi(*SHARING, "true").stderr
+    # That file is older than the jobs above.
+    succeeded(node1.pytorch_mpi("collect", "--hostfile=hosts", "runs"))
+    assert node1.path("runs/log").read_text() == "node1\n"
+
+
+def test_shards_saved_without_sharing_replace_those_saved_with_it(node1):
+    save = "mkdir -p runs; echo $0 >runs/$RANK.shard; echo $0 $RANK >runs/log"
+    succeeded(node1.pytorch_mpi(*SHARING, "sh", "-c", save, "old"))
+    succeeded(node1.pytorch_mpi("run", "--hostfile=hosts", "sh", "-c", save, "new"))
+    succeeded(node1.pytorch_mpi("collect", "--hostfile=hosts", "runs"))
+    done = node1.pytorch_mpi(*SHARING, "sh", "-c", "echo $(cat runs/*.shard runs/log)")
+    assert succeeded(done).stdout == "new new new new 0\n" * 3
 
 
 @pytest.mark.parametrize(
@@ -203,6 +215,9 @@ def test_a_running_jobs_folder_is_left_alone_by_sync_and_by_another_job(cluster,
     refused = in_work(f"{job} true")
     assert f"error: node2: another job has mounted {HOME}/runs/out there" in refused.stderr
     succeeded(in_work("sync --hostfile ~/hosts"))
+    for command in ("sync", "collect"):
+        named = in_work(f"{command} --hostfile ~/hosts out/a")
+        assert (named.returncode, "a running job shares" in named.stderr) == (1, True)
     succeeded(in_work("stop first"))
     node2 = cluster.hosts[1]
     assert [path.name for path in node2.path("runs").rglob("*") if path.is_file()] == ["b"]

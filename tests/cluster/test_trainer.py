@@ -1,6 +1,7 @@
 """transformers' Trainer resumes from its own checkpoints, on hosts that share no disk."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -13,7 +14,9 @@ pytestmark = pytest.mark.full
 
 MODEL = "distilbert/distilgpt2"
 # The launcher is on another machine, node1.
-RUN = ("run", "--hostfile=two", "--backend=mpi", "--share=runs")
+RUN = ("run", "--hostfile=two", "--backend=mpi", "--share=runs", "-xPYTORCH_MPI_LOG=1")
+# As the guide says for the CPU.
+PLAIN = ("-xACCELERATE_TORCH_DEVICE=cpu", "plain_trainer.py")
 # After the first checkpoint, and well before the second.
 MIDWAY = r"'epoch': '0\.96'"
 
@@ -34,18 +37,19 @@ assert all(weight.abs().sum() > 0 for weight in a.values())
 
 
 def test_a_stop_and_a_lost_disk_change_no_weight(cluster, node1):
-    succeeded(node1.pytorch_mpi(*RUN, "plain_trainer.py", "runs/unbroken"))
+    unbroken = succeeded(node1.pytorch_mpi(*RUN, *PLAIN, "runs/unbroken"))
+    assert set(re.findall(r"rank (\d): all_reduce on cpu", unbroken.stderr)) == {"0", "1"}
 
-    log = Log(node1, *RUN, "--name=stopped", "plain_trainer.py", "runs/stopped")
+    log = Log(node1, *RUN, "--name=stopped", *PLAIN, "runs/stopped")
     log.await_line(MIDWAY)
     succeeded(node1.pytorch_mpi("stop", "stopped"))
     assert log.finish() == 143
-    resumed = succeeded(node1.pytorch_mpi(*RUN, "plain_trainer.py", "runs/stopped")).stdout
+    resumed = succeeded(node1.pytorch_mpi(*RUN, *PLAIN, "runs/stopped")).stdout
     assert resumed.count("resuming from runs/stopped/checkpoint-20\n") == 2
     assert_same_adapters(node1, "unbroken", "stopped")
 
     lost = cluster.hosts[1]
-    log = Log(node1, *RUN, "--max-restarts=1", "--lost-after=3", "plain_trainer.py", "runs/lost")
+    log = Log(node1, *RUN, "--max-restarts=1", "--lost-after=3", *PLAIN, "runs/lost")
     log.await_line(MIDWAY)
     with cluster.cut_off(lost):
         log.await_line("node2 stopped answering")

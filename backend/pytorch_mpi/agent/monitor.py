@@ -6,12 +6,13 @@ once a rank has failed, a host is lost or the launcher has gone, the agent ends 
 
 import functools
 import os
+import signal
 import socket
 import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 from pytorch_mpi.agent import lifeline, probes, processes
@@ -20,7 +21,7 @@ from pytorch_mpi.agent.health import HealthLog
 from pytorch_mpi.agent.ranks.memory import MemoryLog
 from pytorch_mpi.agent.ranks.output import Forwarder
 from pytorch_mpi.cluster import node, protocol
-from pytorch_mpi.cluster.records import Endpoint, Event, Killed, Record, Usage
+from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Record, Usage
 
 _SAMPLE_EVERY_SECONDS = 1
 
@@ -166,8 +167,11 @@ def _follow(own: _Watch, connection: socket.socket, variables: object) -> None:
             match message:
                 case Usage():
                     own.tell(message)
-                case Killed() if own.memory.has_just_run_out():
-                    own.tell(message)
+                case Exit():
+                    is_killed = message.status == 128 + signal.SIGKILL
+                    own.tell(
+                        replace(message, is_for_memory=is_killed and own.memory.has_just_run_out())
+                    )
                 case Event("mounted"):
                     own.is_over.wait()
                     connection.sendall(protocol.encode(Event("ended", own.status)))

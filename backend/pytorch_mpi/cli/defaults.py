@@ -27,10 +27,21 @@ def read(commands: Commands) -> dict[str, dict[str, object]]:
     """Return each command's defaults. A mistake is an error whichever command it concerns."""
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
     users = Path(folder, NAME).absolute()
-    file = next(filter(os.path.lexists, (Path(NAME).absolute(), users)), None)
-    if file is None:
-        return {}
-    content, found = _load(file), {name: dict[str, object]() for name in commands}
+    local, own = (_read_file(file, users, commands) for file in (Path(NAME).absolute(), users))
+    found = {
+        # A stranger's hosts must not get the secrets and folders that the user's file names.
+        name: local[name] if "hostfile" in local[name] else own[name] | local[name]
+        for name in commands
+    }
+    if hosts.is_in_allocation():
+        for defaults in found.values():
+            defaults.pop("hostfile", None)
+    return found
+
+
+def _read_file(file: Path, users: Path, commands: Commands) -> dict[str, dict[str, object]]:
+    content = _load(file) if os.path.lexists(file) else {}
+    found: dict[str, dict[str, object]] = {name: {} for name in commands}
     tables = {key: each for key, each in content.items() if isinstance(each, dict)}
     settings = [("", key, value) for key, value in content.items() if key not in tables]
     for table, entries in tables.items():
@@ -51,9 +62,6 @@ def read(commands: Commands) -> dict[str, dict[str, object]]:
         except InputError as error:
             shown = excerpt(f"{command}.{key}" if command else key)
             raise InputError(f"{file}: the key {shown} {error.cause}", error.remedy) from None
-    if hosts.is_in_allocation():
-        for defaults in found.values():
-            defaults.pop("hostfile", None)
     return found
 
 

@@ -92,6 +92,7 @@ def format_job(job: Job) -> str:
             "peak memory": _megabytes(rank.peak_memory_bytes),
             "temperature": _show(rank.celsius, "{:.0f} C"),
             "in calls": _show(rank.seconds_in_calls, "{:,.1f} s"),
+            "status": _show(rank.status, "{}"),
             "note": "killed for memory" * rank.killed_for_memory,
         }
         for rank in job.ranks

@@ -31,14 +31,14 @@ def sync(options: Namespace) -> int:
 def collect(options: Namespace) -> int:
     """Bring files or folders from the other hosts to the same place on this one."""
     found = hosts.require(options.hostfile, "pytorch-mpi collect --hostfile FILE PATH")
-    shared = registry.find_shared()
+    shares = collecting.Shares(registry.find_shared(), registry.find_formerly_shared())
     return _conclude(
-        _visit(lambda show: collecting.collect(found, options.paths, shared, show), display.say)
+        _visit(lambda show: collecting.collect(found, options.paths, shares, show), display.say)
     )
 
 
 def copy(found: Sequence[Host], request: copying.Request, say: Say) -> list[Visit]:
-    return _visit(lambda show: copying.copy(found, request, show), say)
+    return _visit(lambda show: copying.copy(found, request, show, say), say)
 
 
 def _visit(work: Callable[[Progress], list[Visit]], say: Say) -> list[Visit]:

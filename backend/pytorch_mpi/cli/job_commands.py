@@ -10,6 +10,7 @@ from pytorch_mpi.cli.terminal import Terminal
 from pytorch_mpi.errors import InputError
 from pytorch_mpi.history import log, registry
 from pytorch_mpi.jobs.printing import STDOUT
+from pytorch_mpi.jobs.supervision import explain_stop
 
 _POLLING_SECONDS = 0.2
 
@@ -63,6 +64,9 @@ def stop(options: Namespace) -> int:
         time.sleep(_POLLING_SECONDS)
     ended = registry.load(job.number)
     display.say(f"{job.title} has ended: {display.format_state(ended)}")
+    statuses = {rank.rank: rank.status for rank in ended.ranks}
+    if ended.state == "stopped" and (warning := explain_stop(statuses, ended.status)):
+        display.say(warning)
     if ended.was_out_of_time:
         display.say("warning: its ranks had not ended in time\n  Start it with a longer --grace.")
     return 0

@@ -79,7 +79,7 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
     sync.add_argument(
         "paths",
         nargs="*",
-        type=Path,
+        type=_path,
         metavar="PATH",
         help="files or folders to copy in place of the current folder, ignored by git or not",
     )
@@ -88,6 +88,7 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
         "--model",
         action="append",
         default=[],
+        type=_not_empty,
         metavar="NAME",
         help="copy this Hugging Face model, which is downloaded here if need be; repeatable",
     )
@@ -103,7 +104,7 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
     )
 
     collect = add(file_commands.collect)
-    collect.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a file or a folder")
+    collect.add_argument("paths", nargs="+", type=_path, metavar="PATH", help="a file or a folder")
     _add_hostfile(collect)
 
     jobs = add(job_commands.jobs, has_defaults=False)
@@ -117,7 +118,7 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
 
     hosts = add(commands.hosts)
     hosts.add_argument(
-        "hostfile", nargs="?", type=Path, metavar="FILE", help="default: the job's allocation"
+        "hostfile", nargs="?", type=_path, metavar="FILE", help="default: the job's allocation"
     )
     hosts.add_argument("--json", action="store_true", help="print [{host, slots}]")
 
@@ -149,7 +150,7 @@ def _add_long_job_options(run: Parser) -> None:
         "--share",
         action="append",
         default=[],
-        type=Path,
+        type=_path,
         metavar="FOLDER",
         help="all hosts see this machine's folder at that path while the job runs; repeatable",
     )
@@ -181,7 +182,7 @@ def _add_long_job_options(run: Parser) -> None:
         help="how long ranks that handle SIGTERM or Ctrl-C get to save (default: %(default)s)",
     )
     run.add_argument("--report", action=_SWITCH, help="print where each rank's time went")
-    run.add_argument("--report-json", type=Path, metavar="FILE", help="write that report as JSON")
+    run.add_argument("--report-json", type=_path, metavar="FILE", help="write that report as JSON")
 
 
 def _add_terminal_options(run: Parser) -> None:
@@ -206,7 +207,7 @@ def _add_terminal_options(run: Parser) -> None:
 def _add_hostfile(parser: Parser) -> None:
     parser.add_argument(
         "--hostfile",
-        type=Path,
+        type=_path,
         metavar="FILE",
         help="default: the allocation of Slurm or PBS, or else this machine",
     )
@@ -262,6 +263,17 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 _positive = _at_least(1)
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty. Check that your shell's variable is set.")
+    return text
+
+
+def _path(text: str) -> Path:
+    """An empty one would mean the current folder, with all that git ignores in it."""
+    return Path(_not_empty(text))
 
 
 def _network(text: str) -> str:

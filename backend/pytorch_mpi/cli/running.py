@@ -90,6 +90,7 @@ class _Run:
         self._recorder = recorder.Recorder(variables.find_secrets(job.variables), self._lose_log)
         self._terminal = Terminal(is_tagged=options.tag_output)
         self._printing_error: OSError | None = None
+        self._has_lost_reader = False
 
     def record(self, name: str) -> int:
         hosts = [host.name for host in self._job.hosts]
@@ -149,6 +150,9 @@ class _Run:
 
     def _observe(self, attempt: Outcome, phase: Phase) -> None:
         self._recorder.observe(attempt, phase)
+        # As after `| head`. Ctrl-C also ends a `tee`, and the job is then stopping already.
+        if self._has_lost_reader and phase == Phase.RUNNING:
+            signal.raise_signal(signal.SIGTERM)
         if self._let_go and attempt.has_started:
             job = self._recorder.job
             with suppress(OSError):
@@ -165,8 +169,9 @@ class _Run:
         try:
             if not self._options.detach or chunk.rank is None:
                 self._terminal.write(chunk)
+        except BrokenPipeError:
+            self._has_lost_reader = not self._options.detach
         except OSError as error:
-            # Ctrl-C also ends a `tee` that reads this, and the ranks must still get to save.
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 self._printing_error = error
 

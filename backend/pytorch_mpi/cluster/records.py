@@ -132,11 +132,15 @@ class Memory(Record):
 
 
 @dataclass(frozen=True)
-class Killed(Record):
-    """Of a rank, by SIGKILL. Its agent passes this on if the host has just run out of memory."""
+class Exit(Record):
+    """Of a rank's program. Its wrapper may stay while the others save."""
 
     rank: int
+    # As a shell reports it.
+    status: int
     peak_bytes: int
+    # The agent adds this.
+    is_for_memory: bool = False
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ def _describe_ranks(attempt: Outcome) -> Iterator[Rank]:
     for rank, node in enumerate(attempt.nodes):
         memory, health = attempt.memory.get(rank), attempt.health.get(node)
         _, usage = attempt.usage.get(rank, (None, None))
+        end = attempt.exits.get(rank)
         yield Rank(
             rank,
             node.name,
@@ -124,5 +125,6 @@ def _describe_ranks(attempt: Outcome) -> Iterator[Rank]:
             memory.peak_bytes if memory else None,
             health.celsius if health else None,
             round(usage.waiting + usage.transferring, 3) if usage else None,
-            rank in attempt.killed_for_memory,
+            end.status if end else None,
+            bool(end and end.is_for_memory),
         )

@@ -43,6 +43,7 @@ class Rank:
     peak_memory_bytes: int | None = None
     celsius: float | None = None
     seconds_in_calls: float | None = None
+    status: int | None = None
     killed_for_memory: bool = False
 
 
@@ -151,6 +152,18 @@ def find_shared() -> list[str]:
     with suppress(OSError):
         return list(itertools.chain(*(job.shared for job in list_all() if job.is_active)))
     return []
+
+
+def find_formerly_shared() -> dict[tuple[str, str], float]:
+    """By host and folder, return when the last job ended that has shared that with it."""
+    ends = [
+        ((folder_of(job.number) / _RECORD).stat().st_mtime, rank.host, folder)
+        for job in list_all()
+        if not job.is_active
+        for rank in job.ranks
+        for folder in job.shared
+    ]
+    return {(host, folder): moment for moment, host, folder in sorted(ends)}
 
 
 def find(wanted: str) -> Job:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from pytorch_mpi.agent import lifeline, monitor
 from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.cluster.connection import is_in_slurm_job
 from pytorch_mpi.cluster.node import Node, ask, lost
-from pytorch_mpi.cluster.records import Endpoint, Event, Health, Killed, Memory, Output, Usage
+from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Health, Memory, Output, Usage
 from pytorch_mpi.jobs import printing, signals
 from pytorch_mpi.jobs.printing import Chunk, Printer
 from pytorch_mpi.jobs.supervisor import Effects, Limits, Phase, Supervisor
@@ -58,7 +58,7 @@ class Outcome:
     usage: dict[int, tuple[Node, Usage]] = field(default_factory=dict)
     health: dict[Node, Health] = field(default_factory=dict)
     memory: dict[int, Memory] = field(default_factory=dict)
-    killed_for_memory: set[int] = field(default_factory=set)
+    exits: dict[int, Exit] = field(default_factory=dict)
 
     @property
     def nodes(self) -> list[Node]:
@@ -129,13 +129,33 @@ def run(
     outcome.status = supervisor.status or int(any(each.has_lost_data for each in shared))
     outcome.timed_out, outcome.was_out_of_time = supervisor.timed_out, supervisor.was_out_of_time
     outcome.seconds_until_gone = max(0, started + supervisor.all_gone_at - time.monotonic())
-    for rank in sorted(outcome.killed_for_memory):
-        say(
-            f"error: rank {rank} was killed because {outcome.nodes[rank].name} ran out of memory; "
-            f"its peak was {outcome.memory[rank].peak_bytes / 1e6:,.0f} MB\n"
-            "  Use a smaller batch, fewer DataLoader workers or FSDP2, or end other programs there."
-        )
+    for message in _explain_exits(outcome):
+        say(message)
     return outcome
+
+
+def _explain_exits(outcome: Outcome) -> Iterator[str]:
+    for rank, end in sorted(outcome.exits.items()):
+        if end.is_for_memory:
+            yield (
+                f"error: rank {rank} was killed because {outcome.nodes[rank].name} ran out of "
+                f"memory; its peak was {outcome.memory[rank].peak_bytes / 1e6:,.0f} MB\n"
+                "  Use a smaller batch, fewer DataLoader workers or FSDP2, or end other programs."
+            )
+    statuses = {rank: end.status for rank, end in outcome.exits.items()}
+    if outcome.was_interrupted and (warning := explain_stop(statuses, outcome.status)):
+        yield warning
+
+
+def explain_stop(statuses: Mapping[int, int | None], of_the_signal: int | None) -> str | None:
+    """The job's own status is the signal's, whether or not its ranks have saved."""
+    for rank, status in sorted(statuses.items()):
+        if status and status != of_the_signal:
+            return (
+                f"warning: rank {rank} ended with status {status} while the job was stopping\n"
+                "  Read its output, since it may not have saved."
+            )
+    return None
 
 
 def _connect(
@@ -176,9 +196,9 @@ def _relay(node: Node, supervisor: Supervisor, outcome: Outcome, printer: Printe
                     outcome.usage[rank] = node, message
             case Memory(rank, size, peak):
                 outcome.note_memory(rank, size, peak)
-            case Killed(rank, peak):
+            case Exit(rank, _, peak):
                 outcome.note_memory(rank, 0, peak)
-                outcome.killed_for_memory.add(rank)
+                outcome.exits[rank] = message
             case _:
                 supervisor.hear(node.name, message)
 

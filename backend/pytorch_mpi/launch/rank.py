@@ -17,7 +17,7 @@ from pathlib import Path
 from pytorch_mpi import interpreter, mpirun
 from pytorch_mpi.agent import interfaces
 from pytorch_mpi.cluster import protocol, variables
-from pytorch_mpi.cluster.records import Event, Killed
+from pytorch_mpi.cluster.records import Event, Exit
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.launch import cores
 from pytorch_mpi.planning import routes
@@ -58,12 +58,11 @@ def _print_to_agent(agent: socket.socket) -> None:
         os.close(descriptor)
 
 
-def _tell_if_killed(agent: socket.socket, status: int) -> None:
-    # The second is a shell's word for it.
-    if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
-        peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        with suppress(OSError):
-            agent.sendall(protocol.encode(Killed(int(os.environ["RANK"]), peak)))
+def _tell_of_exit(agent: socket.socket, status: int) -> None:
+    peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    message = Exit(int(os.environ["RANK"]), 128 - status if status < 0 else status, peak)
+    with suppress(OSError):
+        agent.sendall(protocol.encode(message))
 
 
 def _activate_environment() -> None:
@@ -160,7 +159,7 @@ def main() -> None:
         _check_placement(addresses.split(","))
         _take_share_of_cores()
         status = _run([word[1:] for word in words])
-        _tell_if_killed(agent, status)
+        _tell_of_exit(agent, status)
         _stay_while_others_save(agent, job)
         with suppress(OSError):
             agent.sendall(protocol.encode(Event("ended", status)))

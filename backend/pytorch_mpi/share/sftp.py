@@ -143,7 +143,10 @@ class Folder:
         )
 
     def _is_full(self) -> bool:
-        room = shutil.disk_usage(self.root)
+        try:
+            room = shutil.disk_usage(self.root)
+        except FileNotFoundError:  # A rank on this machine may be making the folder anew.
+            return False
         # Some file systems give no size.
         is_full = room.total > 0 and room.free < self._reserve
         if is_full and not self._has_said_full:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pytorch_mpi.agent.files.manifest import EQUAL, FOLDER_DIGEST, OWN_PREFIX, SENT, Entry
+from pytorch_mpi.agent.files.manifest import EQUAL, FOLDER_DIGEST, NO_STAMP, OWN_PREFIX, SENT, Entry
 from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.errors import CommandError, InputError, excerpt
 from pytorch_mpi.findings import Finding, sanitize, some
@@ -24,6 +24,21 @@ from pytorch_mpi.sync.files import Tree
 from pytorch_mpi.sync.originals import Originals
 from pytorch_mpi.sync.survey import Seen
 from pytorch_mpi.sync.visits import Progress, Visit
+
+
+class Shares(NamedTuple):
+    """The folders that jobs share."""
+
+    running: Sequence[str]
+    # By host and folder, the time until which it saw this machine's files there.
+    ended: Mapping[tuple[str, str], float]
+
+    def have_shown(self, host: str, path: str) -> bool:
+        """Whether it has seen this machine's version, and so has written its own since."""
+        return any(
+            name == host and files.is_within(path, folder) and os.lstat(path).st_ctime <= end
+            for (name, folder), end in self.ended.items()
+        )
 
 
 class Version(NamedTuple):
@@ -51,9 +66,9 @@ def choose(ours: str | None, theirs: Mapping[str, Version]) -> tuple[str | None,
 
 
 def collect(
-    hosts: Sequence[Host], paths: Sequence[Path], shared: Sequence[str], progress: Progress
+    hosts: Sequence[Host], paths: Sequence[Path], shares: Shares, progress: Progress
 ) -> list[Visit]:
-    named = files.checked_paths(paths)
+    named = files.checked_paths(paths, shares.running)
     if not (others := without_this_machine(hosts)):
         return []
     visits.require_programs("rsync")
@@ -62,7 +77,7 @@ def collect(
         # The description also finds a host that cannot be reached, or that lacks a program.
         visits.on_each(pool, there, lambda visit: visit.description)
         visits.on_each(pool, there, lambda visit: visit.lock(progress))
-        unknown = [p for p in named if not _Collection(p, shared, here, progress).run(there, pool)]
+        unknown = [p for p in named if not _Collection(p, shares, here, progress).run(there, pool)]
     if unknown and not any(visit.has_failed for visit in there):
         raise InputError(
             f"no host has {_some(unknown)}", "Check the name, and the folder that you are in."
@@ -79,13 +94,17 @@ class _Holding:
     is_folder: bool
     # Each with whether it takes the file's name.
     wanted: dict[str, bool] = field(default_factory=dict)
+    # Those that have taken it.
+    named: set[str] = field(default_factory=set)
 
 
 class _Collection:
-    def __init__(self, path: str, shared: Sequence[str], here: Visit, progress: Progress) -> None:
+    def __init__(self, path: str, shares: Shares, here: Visit, progress: Progress) -> None:
         self._path, self._here, self._progress = path, here, progress
-        self._machine = here.description
-        self._tree = Tree(Path(path).parent, [], left_out=shared, only=frozenset([Path(path).name]))
+        self._machine, self._shares = here.description, shares
+        self._tree = Tree(
+            Path(path).parent, [], left_out=shares.running, only=frozenset([Path(path).name])
+        )
         self._holdings: dict[Visit, _Holding] = {}
 
     def run(self, there: Sequence[Visit], pool: Executor) -> bool:
@@ -137,7 +156,11 @@ class _Collection:
             for host, holding in named.items():
                 if seen := holding.files.get(path):
                     is_beside = seen.digest in map(here.get, candidates[path, host])
-                    theirs[host] = Version(seen.digest, _common(holding, path), is_beside)
+                    common, entry = _common(holding, path), holding.manifest.entries.get(path)
+                    is_new = not entry or entry.digest != seen.digest
+                    if is_new and path in here and self._shares.have_shown(host, path):
+                        common.append(here[path])
+                    theirs[host] = Version(seen.digest, common, is_beside)
             first, beside = choose(here.get(path), theirs)
             for host in filter(None, (first, *beside)):
                 named[host].wanted[path] = host == first
@@ -182,35 +205,47 @@ class _Collection:
             self._staged(visit, self._root),
         )
         arrived = [path for path in holding.wanted if os.path.lexists(self._staged(visit, path))]
-        placed: dict[str, str] = {}
-        beside: list[str] = []
         if arrived:
             # After a loss of power, a file in its place must not be empty.
             self._here.shell.run(f"sync -f {shlex.quote(str(stage))}")
+        placed, earlier, blocked = {}, [], []
         # Links come last, so that nothing is written through one that has just come.
         for path in sorted(arrived, key=lambda path: self._staged(visit, path).is_symlink()):
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            placed[path] = path
-            if not holding.wanted[path]:
-                placed[path] = versions.free_name(path, host)
-                beside.append(placed[path])
-            elif os.path.lexists(path):
-                beside.append(versions.free_name(path, self._machine.name))
-                Path(path).rename(beside[-1])
+            try:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+            except (FileExistsError, NotADirectoryError):
+                blocked.append(path)
+                continue
+            placed[path] = path if holding.wanted[path] else versions.free_name(path, host)
+            if os.path.lexists(placed[path]):
+                earlier.append(versions.free_name(path, self._machine.name))
+                Path(path).rename(earlier[-1])
             shutil.move(self._staged(visit, path), placed[path])
         shutil.rmtree(stage, ignore_errors=True)
+        holding.named = {path for path, place in placed.items() if path == place}
+        self._tell(visit, placed, earlier, blocked)
 
+    def _tell(
+        self, visit: Visit, placed: Mapping[str, str], earlier: list[str], blocked: list[str]
+    ) -> None:
+        holding, host = self._holdings[visit], visit.host.name
         size, count = sum(holding.files[path].size for path in placed), len(placed)
         what = (
             f"{count:,} file{'s' * (count > 1)}, {size / 1e6:,.1f} MB" if count else "no new file"
         )
         visit.summaries.append(f"{sanitize(self._path)} gave {what}")
-        if beside:
-            visit.summaries.append(f"versions that differ are side by side, as {_some(beside)}")
+        if earlier:
+            visit.summaries.append(f"what its newer files replace is kept as {_some(earlier)}")
+        if blocked:
+            cause = f"a file here has the place of the folder of its {_some(blocked)}"
+            visit.findings.append(Finding(host, "files", cause, "Rename that, and collect again."))
+        if beside := [place for path, place in placed.items() if path != place]:
+            cause = f"its versions differ, and are kept side by side, as {_some(beside)}"
+            remedy = "Programs will read the others. Where its own is the right one, rename that."
+            visit.findings.append(Finding(host, "files", cause, remedy, "warning"))
         here = self._read(placed.values())
-        if unsteady := [
-            p for p in holding.wanted if here.get(placed.get(p, "")) != holding.files[p].digest
-        ]:
+        expected = {p: holding.files[p].digest for p in holding.wanted if p not in blocked}
+        if unsteady := [p for p in expected if here.get(placed.get(p, "")) != expected[p]]:
             cause, remedy = f"{_some(unsteady)} changed there meanwhile", "Collect again."
             visit.findings.append(Finding(host, "files", cause, remedy, "warning"))
 
@@ -220,6 +255,13 @@ class _Collection:
         for path, seen in holding.files.items():
             if here.get(path) == seen.digest and seen.digest not in _common(holding, path):
                 entries[path] = Entry(seen.stamp, seen.digest, {seen.digest: EQUAL})
+            elif path in holding.named and here.get(path, seen.digest) != seen.digest:
+                # It was still being written, and the finished one is to take its place.
+                entries[path] = Entry(NO_STAMP, here[path], {here[path]: EQUAL})
+            elif path in holding.wanted:
+                # It stays the host's own, and is known to be older than a later share.
+                origins = entries[path].origins if path in entries else {}
+                entries[path] = Entry(seen.stamp, seen.digest, origins)
         holding.manifest.save(entries)
 
     def _read(self, paths: Collection[str]) -> dict[str, str]:

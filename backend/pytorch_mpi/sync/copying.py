@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 from pytorch_mpi.agent.files.manifest import MARK_PREFIX
 from pytorch_mpi.cluster.host import Host
-from pytorch_mpi.errors import CommandError
-from pytorch_mpi.findings import Finding, has_faults
+from pytorch_mpi.errors import CommandError, excerpt
+from pytorch_mpi.findings import Finding, has_faults, some
 from pytorch_mpi.jobs import survey
+from pytorch_mpi.jobs.preparation import Say
 from pytorch_mpi.sync import files, messages, models, remote
 from pytorch_mpi.sync.originals import Originals
 from pytorch_mpi.sync.remote import Description
@@ -39,16 +40,26 @@ class Request(NamedTuple):
     for_job: bool = False
 
 
-def copy(hosts: Sequence[Host], request: Request, progress: Progress) -> list[Visit]:
+def copy(hosts: Sequence[Host], request: Request, progress: Progress, say: Say) -> list[Visit]:
     # As in from_pretrained, a model's name may be a folder's.
     folders = [name for name in request.models if Path(name).is_dir()]
     trees = files.of_paths([*request.paths, *map(Path, folders)], request.shared)
-    of_models = [models.find(name) for name in request.models if name not in folders]
+    of_models = [models.find(name, say) for name in request.models if name not in folders]
     if not (others := survey.without_this_machine(hosts)):
         return []
     require_programs("rsync", "git")
     if not (request.paths or request.models):
+        if request.for_job and any(
+            files.is_within(str(Path.cwd()), each) for each in request.shared
+        ):
+            return []
+        files.refuse_shared(str(Path.cwd()), request.shared)
         trees = [files.of_folder(Path.cwd(), request.shared)]
+    if links := files.find_leading_out(trees):
+        say(
+            f"warning: these links lead to what is not sent: {some(list(map(excerpt, links)), 3)}\n"
+            "  Name that too, unless the hosts have it."
+        )
     with visiting(others) as (visits, pool):
         # The hosts are logged in to meanwhile.
         trees = [*([files.of_environment()] if request.environment else ()), *trees, *of_models]

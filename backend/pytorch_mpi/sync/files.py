@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pytorch_mpi.agent.files import manifest
 from pytorch_mpi.agent.files.manifest import BYTECODE, OWN_PREFIX
-from pytorch_mpi.errors import InputError
+from pytorch_mpi.errors import CommandError, InputError
 from pytorch_mpi.findings import sanitize
 from pytorch_mpi.sync import git
 
@@ -123,11 +123,14 @@ def of_folder(folder: Path, shared: Sequence[str] = ()) -> Tree:
     return tree
 
 
-def checked_paths(given: Iterable[Path]) -> list[str]:
+def checked_paths(given: Iterable[Path], shared: Sequence[str]) -> list[str]:
     """Return the outermost of them, as absolute paths."""
     paths = {os.path.normpath(each.absolute()) for each in given}
     for path in paths:
-        _refuse_home(Path(path).resolve(), "Name the files or folders in it that the job needs.")
+        refuse_shared(path, shared)
+        _refuse_home(
+            Path(os.path.realpath(path)), "Name the files or folders in it that the job needs."
+        )
         if not manifest.is_copied(path):
             raise InputError(
                 f"{sanitize(path)} is not for copying",
@@ -140,7 +143,7 @@ def checked_paths(given: Iterable[Path]) -> list[str]:
 
 def of_paths(given: Iterable[Path], shared: Sequence[str]) -> list[Tree]:
     """A folder is a tree, and so are the files of one folder."""
-    paths = checked_paths(given)
+    paths = checked_paths(given, shared)
     for path in paths:
         if not Path(path).exists():
             raise InputError(
@@ -148,7 +151,7 @@ def of_paths(given: Iterable[Path], shared: Sequence[str]) -> list[Tree]:
                 "Check the name. `pytorch-mpi collect` brings what only the hosts have.",
             )
     links = {path: link for path in paths if (link := _link_to_send(path))}
-    targets = checked_paths(Path(p).resolve() if p in links else Path(p) for p in paths)
+    targets = checked_paths((Path(os.path.realpath(p) if p in links else p) for p in paths), shared)
     folders = [path for path in targets if Path(path).is_dir()]
     loose: dict[str, list[str]] = {}
     for path in sorted({*targets, *links.values()}.difference(folders)):
@@ -172,6 +175,30 @@ def _link_to_send(path: str) -> str | None:
     if link and not git.ignored(Path(folder), [link[len(folder) + 1 :]]):
         return link
     return path if Path(path).is_symlink() and Path(path).is_file() else None
+
+
+def find_leading_out(trees: Sequence[Tree]) -> list[str]:
+    """Return the links in named trees whose targets are not sent along."""
+    paths = (f"{tree.root}/{name}" for tree in trees if tree.is_named for name in tree.files)
+    return [
+        link
+        for link in filter(os.path.islink, paths)
+        if not any(_leads_into(link, tree) for tree in trees)
+    ]
+
+
+def _leads_into(link: str, tree: Tree) -> bool:
+    target = os.path.normpath(Path(parent_of(link), Path(link).readlink()))
+    return tree.covers(target) or is_within(str(tree.root), target)
+
+
+def refuse_shared(path: str, shared: Sequence[str]) -> None:
+    for folder in shared:
+        if is_within(path, folder):
+            raise CommandError(
+                f"a running job shares {sanitize(folder)}, which hides the hosts' own files there",
+                "Wait for that job, or stop it. `pytorch-mpi jobs` lists it.",
+            )
 
 
 def _refuse_home(folder: Path, remedy: str) -> None:

@@ -3,7 +3,8 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from pytorch_mpi.errors import CommandError, InputError, excerpt
@@ -16,12 +17,13 @@ _NOT_FOR_PYTORCH = re.compile(
     r"|.*\.(h5|msgpack|ot|onnx(_data)?|tflite|mlmodel|gguf)(\.index\.json)?"
 )
 _PICKLED = re.compile(r".*\.(bin|pth?|ckpt)(\.index\.json)?")
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 _SAFE = ".safetensors"
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LISTING_SECONDS = 15
 
 
-def find(name: str) -> Tree:
+def find(name: str, say: Callable[[str], None]) -> Tree:
     if not _NAME.fullmatch(name):
         raise InputError(
             f"{excerpt(name)} is no model's name",
@@ -42,8 +44,9 @@ def find(name: str) -> Tree:
         listing = hub.model_info(name, files_metadata=True, timeout=_LISTING_SECONDS)
     except Exception as error:
         # Without the hub, the copy that is here will do.
-        if not any(map(_is_weights, _files_of(folder))):
+        if not has_all_weights([each for each in _files_of(folder) if "/snapshots/" in each]):
             raise _cannot_download(name, error) from None
+        say(f"the hub did not give {name}, so the copy in this machine's cache is taken")
         return _tree(cache, folder)
     sizes = {each.rfilename: each.size or 0 for each in listing.siblings or ()}
     wanted = choose_files(list(sizes))
@@ -74,6 +77,13 @@ def choose_files(names: Sequence[str]) -> list[str]:
         if not _NOT_FOR_PYTORCH.fullmatch(name)
         and not (_PICKLED.fullmatch(name) and PurePosixPath(name).parent in safe)
     ]
+
+
+def has_all_weights(names: Collection[str]) -> bool:
+    """An interrupted download leaves some of a model's shards."""
+    shards = Counter((m[1], int(m[2]), m[3]) for m in map(_SHARD.fullmatch, names) if m)
+    is_whole = all(count == total for (_, total, _), count in shards.items())
+    return is_whole and any(_is_weights(n) and not n.endswith(".json") for n in names)
 
 
 def is_where_ranks_look(tree: Tree) -> bool:

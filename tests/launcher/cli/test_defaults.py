@@ -71,10 +71,18 @@ def test_the_command_line_and_an_allocation_come_first(home, monkeypatch):
     assert parsed("run a", "hostfile", "max_restarts") == [None, 2]
 
 
-def test_the_current_folders_file_takes_the_place_of_the_users(home):
-    """Otherwise a stranger's hosts would get the secrets that the user's file names."""
-    write(home, {USERS: FIRST_VERSION, LOCAL: 'hostfile = "~/others"'})
-    assert parsed("run a", "hostfile", "env") == [home / "others", []]
+def test_the_users_file_fills_in_unless_the_current_folders_names_other_hosts(home):
+    write(home, {USERS: FIRST_VERSION, LOCAL: "max-restarts = 9"})
+    assert parsed("run a", "max_restarts", "hostfile") == [9, home / ".config/hosts"]
+    write(home, {LOCAL: 'hostfile = "~/others"'})
+    assert parsed("run a", "hostfile", "env", "share") == [home / "others", [], []]
+
+
+@pytest.mark.parametrize("words", [["sync"], ["sync", "--model"], ["collect"], ["run", "--share"]])
+def test_an_empty_word_does_not_mean_the_current_folder(capsys, words):
+    with pytest.raises(SystemExit, match="2"):
+        parser.parse([*words, ""])
+    assert "it is empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

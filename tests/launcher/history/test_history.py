@@ -17,7 +17,7 @@ VERSION_1 = {
         "hosts": ["a"], "started": "2027-01-01T09:30:00+01:00", "seconds": 3725.0, "restarts": 2,
         "was_out_of_time": false, "folder": "/w", "shared": ["/w/runs"], "launcher": "a", "pid": 5,
         "ranks": [{"rank": 0, "host": "a", "memory_bytes": 0, "peak_memory_bytes": 7000000000,
-        "celsius": 61.5, "seconds_in_calls": 12.25, "killed_for_memory": true}]}""",
+        "celsius": 61.5, "seconds_in_calls": 12.25, "status": 137, "killed_for_memory": true}]}""",
     "7/0.0.jsonl": '[0, 1, "stép 1\\n"]\n[2, 2, "late\\n"]\n',
     "7/launcher.0.jsonl": '[1, 2, "pytorch-mpi: restart\\n"]\n',
 }
@@ -44,7 +44,7 @@ def test_a_job_of_the_first_version_opens(top, command):
     assert [{"version": 1} | job for job in json.loads(command("jobs --json")[1])] == [stored]
     assert command("jobs lora")[1].splitlines()[1::3] == [
         "7    lora  failed with 137  2027-01-01 09:30  1:02:05  2         a",
-        "   0     a     7,000 MB         62 C    12.2 s  killed for memory",
+        "   0     a     7,000 MB         62 C    12.2 s     137  killed for memory",
     ]
     assert command("logs 7") == (0, "[0] stép 1\npytorch-mpi: restart\n[0] late\n")
     assert command("logs 7 --rank 0") == (0, "stép 1\nlate\n")

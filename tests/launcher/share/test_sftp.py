@@ -1,6 +1,7 @@
 """What a host can ask of a shared folder, with the real sftp-server behind it."""
 
 import os
+import shutil
 import socket
 import struct
 import threading
@@ -100,6 +101,14 @@ def test_a_link_can_be_made_and_read_but_the_server_follows_none(root):
         client.send(SYMLINK, "../shared-not", root / "new")
         client.send(OPEN, root / "new/file", READING, 0)
         assert (client.status(), client.status()) == (OK, DENIED)
+
+
+def test_the_folder_may_be_removed_and_made_anew_meanwhile(root):
+    with served(sftp.Folder(str(root), 1, print)) as client:
+        shutil.rmtree(root)
+        assert client.ask(OPEN, root / "new", CREATING, 0) != OK
+        root.mkdir()
+        assert client.ask(OPEN, root / "new", CREATING, 0) == OK
 
 
 def test_after_a_lost_write_no_older_checkpoint_can_be_replaced(root):

@@ -79,11 +79,13 @@ def test_data_behind_a_link_arrives_and_outlasts_a_sync_of_the_folder(site, rule
         ("sync ../home", "holds your whole home folder"),
         ("sync ../home/.ssh/id", "is not for copying"),
         ("sync --model a/../b", "is no model's name"),
+        ("sync loop", "this machine has no"),
         ("collect absent", "no host has 'absent'"),
         ("collect /", "holds your whole home folder"),
     ],
 )
 def test_wrong_paths_are_refused(site, words, message):
+    (site.work / "loop").symlink_to("loop")
     command, *options = words.split()
     status, said = site.attempt(*options, command=command)
     assert (status, message in said) == (2, True), said
@@ -129,6 +131,39 @@ def test_a_copy_that_sync_has_left_is_brought_only_if_this_machine_has_none(site
     write(site.work, {"d/edited": "new"})
     collect(site, "d")
     assert contents(site.work) == {"d/edited": "new", "d/lost": "lost"}
+
+
+def test_a_file_that_was_still_being_written_gives_way_to_the_finished_one(site):
+    write(site.there, {"d/shard": "first"})
+    growing = '[ "$1" = --server ] && printf " second" >>shard; exec {} "$@"'
+    site.stand_in("later/rsync", f"#!/bin/sh\n{growing.format(shutil.which('rsync'))}")
+    _, said = site.attempt("d", command="collect", ON_LOGIN=f"PATH={site.top}/later:$PATH")
+    assert "'d/shard' changed there meanwhile" in said
+    write(site.there, {"d/shard": "first second third"})
+    collect(site, "d")
+    assert (site.work / "d/shard").read_text() == "first second third"
+
+
+def test_a_file_in_a_folders_place_is_named_and_the_rest_arrives(site):
+    write(site.work, {"d/a": "ours"})
+    write(site.there, {"d/a/b": "b", "d/c": "c"})
+    status, said = site.attempt("d", command="collect")
+    assert (status, "the place of the folder of its 'd/a/b'" in said) == (1, True)
+    assert contents(site.work) == {"d/a": "ours", "d/c": "c"}
+
+
+def test_a_link_to_what_is_not_sent_draws_a_warning(site):
+    write(site.work, {"d/a": "", "e/b": ""})
+    (site.work / "d/inner").symlink_to("a")
+    (site.work / "d/outer").symlink_to("../e/b")
+    assert site.sync("d").count("warning: these links lead to what is not sent") == 1
+    assert "warning" not in site.sync("d", "e")
+
+
+def test_a_model_that_lacks_a_shard_is_not_whole():
+    names = [f"s/model-0000{n}-of-00002.safetensors" for n in (1, 2)]
+    assert [models.has_all_weights(names[:count]) for count in range(3)] == [False, False, True]
+    assert not models.has_all_weights(["s/pytorch_model.bin.index.json"])
 
 
 DIGESTS = st.sampled_from("abc")
