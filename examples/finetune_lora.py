@@ -62,7 +62,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     if not torch.cuda.is_available():
-        # Accelerate 1.13 would take "cpu:0", to which torch.load cannot restore a checkpoint.
+        # Accelerate would take "cpu:0", to which transformers 5.17 cannot restore a checkpoint.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
     dist.init_process_group("mpi")
     stop = SaveAndStop()
