@@ -4,7 +4,7 @@
 
 Trainer expects all ranks to see one disk, which --share gives them. The script saves every few
 steps and when it is told to stop, and resumes from there. The result is an adapter, in a folder
-that `from_pretrained` and `pipeline` load.
+that `peft.AutoPeftModelForCausalLM.from_pretrained` loads.
 """
 
 import argparse

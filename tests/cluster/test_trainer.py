@@ -85,7 +85,9 @@ def test_the_example_finds_a_synced_model_and_saves_when_it_is_stopped(cluster, 
     assert "distilgpt2 got " in succeeded(node1.pytorch_mpi(*words, env=hub)).stderr
     run = [*RUN, f"--env=HF_ENDPOINT={hub['HF_ENDPOINT']}", "finetune_lora.py", "text.txt"]
     run += ["--steps=40", "--length=16", "--batch-size=1"]
+    # It finds the model also without the variable below, after the hub's retries.
     succeeded(node1.pytorch_mpi(*run, "--output=runs/unbroken"))
+    run.insert(1, "-xHF_HUB_OFFLINE=1")
 
     log = Log(node1, *run)
     log.await_line("'loss'")

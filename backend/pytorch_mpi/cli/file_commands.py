@@ -1,5 +1,6 @@
 """The commands that copy files to the hosts, and back."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -25,7 +26,10 @@ def sync(options: Namespace) -> int:
         environment=options.environment,
         overwrite=options.overwrite,
     )
-    return _conclude(copy(found, request, display.say))
+    status = _conclude(copy(found, request, display.say))
+    if options.model and status == 0 and "HF_HUB_OFFLINE" not in os.environ:
+        display.say("export HF_HUB_OFFLINE=1, so that no host waits for the hub before it loads")
+    return status
 
 
 def collect(options: Namespace) -> int:
