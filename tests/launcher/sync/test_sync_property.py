@@ -35,7 +35,9 @@ class World:
 
     def change(self, root):
         present, name = contents(root), self.random.choice(NAMES)
-        old = self.random.choice(sorted(present)) if present else None
+        # Deleting what a killed sync has left would be the user's own loss.
+        visible = sorted(each for each in present if not each.startswith(".pytorch-mpi-"))
+        old = self.random.choice(visible) if visible else None
         action = self.random.choice(
             ["write", "write", "edit", "restore", "link", "rename", "delete"]
         )
