@@ -1,20 +1,17 @@
 """Runs on each host for the length of a launch, and answers calls on stdin and stdout."""
 
-import signal
 import sys
 import traceback
 
 from pytorch_mpi import version
-from pytorch_mpi.agent import calls, daemon, features, machine, monitor, probes  # noqa: F401
+from pytorch_mpi.agent import calls, daemon, features, machine, monitor, probes, processes  # noqa: F401
 from pytorch_mpi.agent.files import inventory, mount_points  # noqa: F401
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.records import Event
 
 
 def main() -> None:
-    # Slurm sends a job's warning signal to every step. It is meant for the ranks.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    processes.ignore_warning_signals()
     calls.tell(Event("hello", version.AGENT_PROTOCOL))
     try:
         for call in filter(None, map(protocol.decode, sys.stdin.buffer)):

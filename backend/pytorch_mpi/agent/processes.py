@@ -48,6 +48,17 @@ def find_recipients(wrappers: Collection[int], number: int) -> list[int]:
     return found
 
 
+def as_shell_reports(status: int) -> int:
+    """Python gives a signal's number as negative, and a shell adds it to 128."""
+    return 128 - status if status < 0 else status
+
+
+def ignore_warning_signals() -> None:
+    """Slurm sends a job's to every step. They are meant for the ranks."""
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def find_children() -> dict[int, list[int]]:
     children: dict[int, list[int]] = {}
     for folder in Path("/proc").glob("[0-9]*"):

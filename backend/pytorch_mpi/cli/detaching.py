@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from pytorch_mpi.agent import processes
 from pytorch_mpi.jobs import signals
 
 
@@ -22,7 +23,7 @@ def fork() -> Callable[[], None]:
             if os.read(waiting, 1):
                 sys.exit(0)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        sys.exit(128 - status if status < 0 else status)
+        sys.exit(processes.as_shell_reports(status))
     os.close(waiting)
     os.setsid()
     # A shell starts a job in its background with this ignored.

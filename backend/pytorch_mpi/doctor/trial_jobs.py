@@ -61,7 +61,7 @@ def run(
     outcome = supervision.run(words, {**chosen, **more}, layout, options, others.append)
     if outcome.was_interrupted:
         raise KeyboardInterrupt
-    ranks: list[tuple[str, Facts]] = [(node.name, {}) for node in outcome.nodes]
+    ranks: list[tuple[str, Facts]] = [(node.name, {}) for node in layout.by_rank]
     for line in outcome.output:
         if message := protocol.decode(line):
             ranks[message["rank"]][1].update(message)

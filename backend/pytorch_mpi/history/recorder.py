@@ -45,7 +45,8 @@ class Recorder:
     def __init__(self, secrets: Mapping[str, str], on_error: Callable[[OSError], None]) -> None:
         """`on_error` is told only of the first."""
         self.job = Job(0)
-        self._secrets = sorted(secrets.items(), key=lambda item: -len(item[1]))
+        longest_first = sorted(secrets.items(), key=lambda item: -len(item[1]))
+        self._secrets = [(os.fsencode(text), os.fsencode(f"${n}")) for n, text in longest_first]
         self._on_error, self._has_failed = on_error, False
         self._log: log.Writer | None = None
         self._attempt: Outcome | None = None
@@ -71,8 +72,8 @@ class Recorder:
 
     def write(self, chunk: Chunk) -> None:
         data = chunk.data
-        for name, value in self._secrets:
-            data = data.replace(os.fsencode(value), os.fsencode(f"${name}"))
+        for value, name in self._secrets:
+            data = data.replace(value, name)
         if self._log:
             with self._tolerating_errors():
                 self._log.write(chunk._replace(data=data))
@@ -114,7 +115,7 @@ class Recorder:
 
 
 def _describe_ranks(attempt: Outcome) -> Iterator[Rank]:
-    for rank, node in enumerate(attempt.nodes):
+    for rank, node in enumerate(attempt.layout.by_rank):
         memory, health = attempt.memory.get(rank), attempt.health.get(node)
         _, usage = attempt.usage.get(rank, (None, None))
         end = attempt.exits.get(rank)

@@ -60,11 +60,6 @@ class Outcome:
     memory: dict[int, Memory] = field(default_factory=dict)
     exits: dict[int, Exit] = field(default_factory=dict)
 
-    @property
-    def nodes(self) -> list[Node]:
-        """There is one for each rank."""
-        return [node for node, count in self.layout.ranks.items() for _ in range(count)]
-
     def note_memory(self, rank: int, size: int, peak: int) -> None:
         earlier = self.memory[rank].peak_bytes if rank in self.memory else 0
         self.memory[rank] = Memory(rank, size, max(peak, earlier))
@@ -137,8 +132,9 @@ def run(
 def _explain_exits(outcome: Outcome) -> Iterator[str]:
     for rank, end in sorted(outcome.exits.items()):
         if end.is_for_memory:
+            host = outcome.layout.by_rank[rank].name
             yield (
-                f"error: rank {rank} was killed because {outcome.nodes[rank].name} ran out of "
+                f"error: rank {rank} was killed because {host} ran out of "
                 f"memory; its peak was {outcome.memory[rank].peak_bytes / 1e6:,.0f} MB\n"
                 "  Use a smaller batch, fewer DataLoader workers or FSDP2, or end other programs."
             )

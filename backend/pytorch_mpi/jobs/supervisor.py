@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pytorch_mpi.agent import monitor
+from pytorch_mpi.agent import monitor, processes
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.node import lost
 from pytorch_mpi.cluster.records import Answer, Call, Event, Record
@@ -182,7 +182,7 @@ class Supervisor:
             status = -self.interruption
         elif self._is_ended_by_us:
             status = next(filter(None, self._failures), 1)
-        self.status = 128 - status if status < 0 else status
+        self.status = processes.as_shell_reports(status)
         self._call({h: monitor.finish(self.status) for h in self._ranks if h not in self._lost})
         return Phase.FINISHING
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytorch_mpi import interpreter, mpirun
-from pytorch_mpi.agent import interfaces
+from pytorch_mpi.agent import interfaces, processes
 from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.cluster.records import Event, Exit
 from pytorch_mpi.errors import CommandError
@@ -60,7 +60,7 @@ def _print_to_agent(agent: socket.socket) -> None:
 
 def _tell_of_exit(agent: socket.socket, status: int) -> None:
     peak = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    message = Exit(int(os.environ["RANK"]), 128 - status if status < 0 else status, peak)
+    message = Exit(int(os.environ["RANK"]), processes.as_shell_reports(status), peak)
     with suppress(OSError):
         agent.sendall(protocol.encode(message))
 

@@ -93,7 +93,7 @@ def _placement_options(layout: Layout, given: Collection[str]) -> list[str]:
 
     # By slot, mpirun gives its own machine the first ranks, wherever that is listed.
     if layout.launcher in list(layout.ranks)[1:]:
-        each_rank = (host_name(node) for node, count in layout.ranks.items() for _ in range(count))
+        each_rank = map(host_name, layout.by_rank)
         return ["--host", ",".join(each_rank), "--map-by", "seq:oversubscribe"]
     counts = (f"{host_name(node)}:{count}" for node, count in layout.ranks.items())
     return ["--host", ",".join(counts), "--map-by", "slot:oversubscribe"]

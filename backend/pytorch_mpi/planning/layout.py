@@ -35,6 +35,10 @@ class Layout:
     findings: list[Finding]
 
     @property
+    def by_rank(self) -> list[Node]:
+        return [node for node, count in self.ranks.items() for _ in range(count)]
+
+    @property
     def nodes(self) -> list[Node]:
         return list(dict.fromkeys([*self.ranks, self.launcher]))
 

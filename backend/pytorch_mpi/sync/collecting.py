@@ -134,11 +134,7 @@ class _Collection:
             and path == os.path.normpath(path)
             and self._tree.covers(path)
         }
-        for path, entry in manifest.entries.items():
-            if path in found and found[path].digest == survey.UNREAD:
-                is_known = entry.stamp == found[path].stamp
-                found[path] = found[path]._replace(digest=entry.digest) if is_known else found[path]
-        found = survey.read(visit.shell, found)
+        found = survey.read(visit.shell, survey.recall(found, manifest.entries))
         unread = [path for path, seen in found.items() if seen.digest == survey.UNREAD]
         if unread := unread + survey.find_closed(visit.shell, f"{self._path}/"):
             cause, remedy = f"it cannot read {_some(unread)}", "Make them readable there."

@@ -21,6 +21,7 @@ from pytorch_mpi.errors import CommandError, excerpt
 from pytorch_mpi.findings import Finding, has_faults, some
 from pytorch_mpi.jobs import survey
 from pytorch_mpi.jobs.preparation import Say
+from pytorch_mpi.share.checks import is_shared
 from pytorch_mpi.sync import files, messages, models, remote
 from pytorch_mpi.sync.originals import Originals
 from pytorch_mpi.sync.remote import Description
@@ -49,9 +50,7 @@ def copy(hosts: Sequence[Host], request: Request, progress: Progress, say: Say) 
         return []
     require_programs("rsync", "git")
     if not (request.paths or request.models):
-        if request.for_job and any(
-            files.is_within(str(Path.cwd()), each) for each in request.shared
-        ):
+        if request.for_job and is_shared(str(Path.cwd()), request.shared):
             return []
         files.refuse_shared(str(Path.cwd()), request.shared)
         trees = [files.of_folder(Path.cwd(), request.shared)]

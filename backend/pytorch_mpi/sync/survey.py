@@ -117,14 +117,20 @@ def take(
     found = {p: s for p, s in seen.items() if parent_of(p) in entered and p[-1] != "/"}
     found[root] = seen[root]
 
-    unread = {}
-    for path, there in found.items():
-        if there.digest == UNREAD:
-            if (entry := entries.get(path)) and entry.stamp == there.stamp:
-                found[path] = Seen(entry.digest, *there[1:])
-            elif entry or path in wanted:
-                unread[path] = there
+    found = recall(found, entries)
+    unread = {
+        p: s for p, s in found.items() if s.digest == UNREAD and (p in entries or p in wanted)
+    }
     return Survey(found | read(shell, unread), mounts, manifest.digest_text(listing))
+
+
+def recall(files: Mapping[str, Seen], entries: Mapping[str, Entry]) -> dict[str, Seen]:
+    """Return the same, with the manifest's digests for the files whose stamps have not changed."""
+    known = dict(files)
+    for path, there in files.items():
+        if there.digest == UNREAD and (entry := entries.get(path)) and entry.stamp == there.stamp:
+            known[path] = Seen(entry.digest, *there[1:])
+    return known
 
 
 def receipt(originals: Originals, survey: Survey) -> str:

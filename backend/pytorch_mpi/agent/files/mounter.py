@@ -46,9 +46,7 @@ def main() -> None:
     place, endings = place_of(folder), queue.SimpleQueue[object]()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: endings.put(None))
-    # Slurm sends a job's warning signal to every step.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    processes.ignore_warning_signals()
     try:
         agent = socket.socket(socket.AF_UNIX)
         agent.connect(protocol.agent_socket(job))
