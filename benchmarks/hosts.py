@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Cluster(NamedTuple):
     # As switch.sh takes them. They then have `rate`, and the switch a quarter of it.
     cables: str = ""
     congestion: str = ""  # TCP's control of it, in place of the kernel's default.
+    variables: Mapping[str, str] = {}  # For every rank.
 
     @property
     def slowdown(self) -> float:
@@ -106,5 +108,6 @@ class Cluster(NamedTuple):
                 mpirun += ["--mca", "mpi_yield_when_idle", "1"]
         else:
             mpirun.append("--oversubscribe")
+        mpirun += [word for pair in self.variables.items() for word in ("-x", "=".join(pair))]
         rank = [*self._on_each_rank(folder), sys.executable, *program]
         sys.stderr.write(output_of(*self._on_first_host(folder), *mpirun, *rank))

@@ -43,6 +43,7 @@ DTYPES = ("float32", "float16", "bfloat16")
 ALL_SIZES = tuple(4**power for power in range(1, 14))
 SOME_SIZES = (4, 64 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20)
 MODEL = "distilbert/distilgpt2"
+IMAGE_MODEL = "timm/resnet18.a1_in1k"
 
 # What passes between the programs, and what results.json holds.
 Json = dict[str, Any]

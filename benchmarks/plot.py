@@ -52,3 +52,21 @@ def draw_losses(losses: Json, path: Path) -> None:
     axes.legend(title="PYTORCH_MPI_COMPRESSION")
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=90)
+
+
+def draw_curves(tasks: Json, path: Path) -> None:
+    """Draw each task's held-out result against the step, with a colour for each seed."""
+    figure = Figure(figsize=(3.8 * len(tasks), 3.4), layout="constrained")
+    for index, (title, runs) in enumerate(tasks.items()):
+        axes = figure.add_subplot(
+            1, len(tasks), index + 1, xlabel="Step", ylabel=runs[0]["measure"]
+        )
+        for run in runs:
+            style = f"C{run['seed']}" + ("-" if run["gradients"] == "exact" else "x--")
+            # The start would squeeze the rest together.
+            steps, results = zip(*run["curve"][1:], strict=True)
+            axes.plot(steps, results, style, label=f"{run['gradients']}, seed {run['seed']}")
+        axes.set_title(title, fontsize=10)
+        axes.legend(fontsize=8)
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=90)

@@ -14,6 +14,7 @@ EXPECTED = (
     "a dump can name a backend from PyTorch 2.16 on",
     "PyTorch 2.6 can abort only NCCL",
     "Gloo gets this barrier in PyTorch 2.6, also beside NCCL",
+    "FSDP2 needs a GPU in this PyTorch",
     "this PyTorch has no analyser",
     "this PyTorch has no NCCL",
     "this PyTorch has its own NCCL",

@@ -8,6 +8,12 @@ from typing import NamedTuple
 NETWORK = "PYTORCH_MPI_NETWORK"
 # The launcher sets it if only some hosts are Jetsons.
 MIXED_HOSTS = "PYTORCH_MPI_MIXED_HOSTS"
+GRADIENTS = "PYTORCH_MPI_GRADIENTS"
+GRADIENTS_CHOICES = ("exact", "compressed")
+# The launcher sets it if ranks are to time their training steps.
+TIME_STEPS = "PYTORCH_MPI_TIME_STEPS"
+_GRADIENT_RANK = "PYTORCH_MPI_GRADIENT_RANK"
+_GRADIENT_RANK_RANGE = range(1, 1025)
 _DEFAULT_CHUNK_BYTES = 512 << 10
 _CHUNK_BYTES_RANGE = range(16, (1 << 30) + 1)
 
@@ -23,6 +29,8 @@ class Settings(NamedTuple):
         return {
             "PYTORCH_MPI_CHUNK_BYTES": str(self.chunk_bytes),
             "PYTORCH_MPI_DEVICE_PATH": self.device_path,
+            GRADIENTS: gradients(),
+            _GRADIENT_RANK: str(gradient_rank() or "auto"),
         }
 
 
@@ -33,6 +41,18 @@ def wants_builtin_backend() -> bool:
 def compression() -> str:
     """Return the setting for a group that is made now. The extension compares the members'."""
     return _choice("PYTORCH_MPI_COMPRESSION", ("auto", "off", "lossless", "bfloat16", "int8"))
+
+
+def gradients() -> str:
+    return _choice(GRADIENTS, GRADIENTS_CHOICES)
+
+
+def gradient_rank() -> int | None:
+    """Return None for `auto`."""
+    if os.environ.get(_GRADIENT_RANK, "") in ("", "auto"):
+        return None
+    rank = _number(_GRADIENT_RANK, _GRADIENT_RANK_RANGE, "a number")
+    return rank + rank % 2  # A byte holds two columns.
 
 
 def replaces() -> frozenset[str] | None:
@@ -68,6 +88,8 @@ def read() -> Settings:
     _choice("PYTORCH_MPI_SHARED_MEMORY", ("1", "0"))  # The extension reads it for each group.
     compression()
     replaces()
+    gradients()
+    gradient_rank()
     return Settings(
         chunk_bytes=_chunk_bytes(),
         device_path=_choice("PYTORCH_MPI_DEVICE_PATH", ("staged", "direct")),
@@ -96,10 +118,16 @@ def _choice(name: str, choices: tuple[str, ...]) -> str:
 
 
 def _chunk_bytes() -> int:
-    value = os.environ.get("PYTORCH_MPI_CHUNK_BYTES") or str(_DEFAULT_CHUNK_BYTES)
-    if not (value.isdecimal() and int(value) in _CHUNK_BYTES_RANGE):
+    if not os.environ.get("PYTORCH_MPI_CHUNK_BYTES"):
+        return _DEFAULT_CHUNK_BYTES
+    return _number("PYTORCH_MPI_CHUNK_BYTES", _CHUNK_BYTES_RANGE, "a number of bytes")
+
+
+def _number(name: str, allowed: range, kind: str) -> int:
+    value = os.environ[name]
+    if not (value.isdecimal() and int(value) in allowed):
         raise ValueError(
-            f"PYTORCH_MPI_CHUNK_BYTES is {value!r}. Set it to a number of bytes from "
-            f"{_CHUNK_BYTES_RANGE[0]} to {_CHUNK_BYTES_RANGE[-1]}, or unset it."
+            f"{name} is {value!r}. Set it to {kind} from {allowed[0]} to {allowed[-1]}, "
+            "or unset it."
         )
     return int(value)

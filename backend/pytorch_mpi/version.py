@@ -6,7 +6,7 @@ from typing import NamedTuple
 # The package's own version is PyTorch's.
 PROJECT = "0.2.0"
 # Raise it whenever an agent of the last release would miss or misread a call.
-AGENT_PROTOCOL = 3
+AGENT_PROTOCOL = 4
 
 
 class Build(NamedTuple):

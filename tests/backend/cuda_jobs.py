@@ -30,10 +30,10 @@ def on_ranks(count, wait, **more):
 streams_wait = on_ranks(2, "stream")
 
 
-def in_each_mode(*counts):
+def in_each_mode(*counts, **more):
     """Run the test's body on every rank of a job of each size and wait mode."""
     each = [(count, wait) for count in counts for wait in WAITS]
-    cases = [pytest.param(w, marks=on_ranks(n, w), id=f"{n}-{w}") for n, w in each]
+    cases = [pytest.param(w, marks=on_ranks(n, w, **more), id=f"{n}-{w}") for n, w in each]
     return pytest.mark.parametrize("wait", cases)
 
 

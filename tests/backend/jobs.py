@@ -1,5 +1,6 @@
 """Starts real MPI jobs for the tests."""
 
+import json
 import os
 import subprocess
 import sys
@@ -113,3 +114,11 @@ def run_script(folder, source, ranks=None, **variables):
     """Run `source` under mpirun, or with plain Python if no number of ranks is given."""
     launcher = mpirun(ranks) if ranks else []
     return finish(start([*launcher, sys.executable, write_script(folder, source)], **variables))
+
+
+def report_of(folder, source, ranks, *options, **variables):
+    """Return what `pytorch-mpi run --report` says of the job, as data and as text."""
+    command = ["pytorch-mpi", "run", "--no-config", "-n", str(ranks), *options, "--report"]
+    command += ["--report-json", folder / "report.json", write_script(folder, source)]
+    outcome = finish(start(command, XDG_STATE_HOME=folder, **variables)).succeeded()
+    return json.loads((folder / "report.json").read_text()), outcome.stderr

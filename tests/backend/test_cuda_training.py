@@ -6,6 +6,8 @@ import re
 import cuda_jobs
 import jobs
 import pytest
+import stand_in
+import test_gradients
 import torch
 import torch.distributed as dist
 from cuda_jobs import LATE, MIB, WAITS, full, holds, in_each_mode, stall
@@ -71,6 +73,52 @@ def test_training_with_expandable_segments(tmp_path, wait):
     cases = {case: OF_PYTORCH[case] for case in ("ddp", "fsdp2", "pipeline")}
     allocator = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     check_training(tmp_path, cases, wait, "one_machine", **allocator, STAND_IN_SEED=2)
+
+
+@in_each_mode(3, **LATE, **test_gradients.COMPRESSED)
+@pytest.mark.parametrize("as_view", [False, True])
+def test_compressed_gradients_are_those_of_the_cpu_also_after_an_overflow(wait, as_view):
+    steps = [test_gradients.noise(step) for step in range(5)]
+    steps[1][0][0, 0] = torch.inf if dist.get_rank() == 1 else 0
+
+    def trained(device):
+        model = test_gradients.Given().to(device)
+        wrapped = test_gradients.parallel(model, gradient_as_bucket_view=as_view)
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        scaler = torch.amp.GradScaler(device, init_scale=1024, growth_interval=2)
+        for gradients in [[each.to(device) for each in step] for step in steps]:
+            optimizer.zero_grad()
+            scaler.scale(wrapped(*gradients)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 1024
+        assert test_gradients.is_low_rank(model.weights[0].grad.cpu())
+        return [each.detach().cpu() for each in model.parameters()]
+
+    actual, expected = trained("cuda"), trained("cpu")
+    test_gradients.assert_same_on_all_ranks(actual)
+    # A real GPU sums in another order, so that some 4-bit values round the other way.
+    allowed = 1e-6 if stand_in.is_loaded else 0.3
+    assert max(map(test_gradients.error, actual, expected)) < allowed
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_the_report_times_a_step_as_the_gpu_sees_it(tmp_path, wait):
+    source = """
+        from cuda_jobs import stall
+        dist.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256).cuda())
+        optimizer, inputs = torch.optim.SGD(model.parameters(), 0.1), torch.ones(4, 256).cuda()
+        for _ in range(8):
+            stall(0.2)
+            model(inputs).sum().backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+    """
+    variables = cuda_jobs.variables(wait, PYTORCH_MPI_REPLACES="nccl")
+    step = jobs.report_of(tmp_path, source, 2, **variables)[0]["step"]
+    assert step["seconds"] > 0.19
+    assert step["predictions"][0]["exact_seconds"] > 0.19
 
 
 class Scale(nn.Module):

@@ -3,11 +3,13 @@
 import importlib.util
 import re
 import sys
+import textwrap
 
 import guides
 import jobs
 import pytest
 import torch
+from networks import run_on_hosts
 from test_workers import free_port
 
 pytestmark = [
@@ -71,6 +73,80 @@ def test_lightning(tmp_path, has_mpi4py):
     run_guide(tmp_path, "lit.py", **({} if has_mpi4py else without_mpi4py(tmp_path)))
     alone, job = (torch.load(path)["state_dict"] for path in tmp_path.glob("*/lit.ckpt"))
     torch.testing.assert_close(job, alone)
+
+
+# Each trains `model` for STEPS steps, as its library's docs show.
+UNEDITED = {
+    "Trainer": """
+        from transformers import Trainer, TrainingArguments
+        arguments = TrainingArguments(folder, max_steps=STEPS, use_cpu=True, save_strategy="no")
+        Trainer(model, arguments, train_dataset=data).train()
+    """,
+    "Accelerate": """
+        from accelerate import Accelerator
+        accelerator = Accelerator(cpu=True)
+        optimizer = torch.optim.AdamW(model.parameters())
+        prepared, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(prepared(**batch).loss)
+            accelerator.clip_grad_norm_(prepared.parameters(), 1)
+            optimizer.step()
+    """,
+    "Lightning": """
+        import lightning
+        class Fit(lightning.LightningModule):
+            training_step = lambda self, batch: self.model(**batch).loss
+            configure_optimizers = lambda self: torch.optim.AdamW(self.parameters())
+        fit = Fit()
+        fit.model = model
+        options = {"max_epochs": 1, "enable_checkpointing": False, "default_root_dir": folder}
+        lightning.Trainer(devices=1, num_nodes=2, strategy="ddp", **options).fit(fit, loader)
+    """,
+}
+BEFORE = """
+    from transformers import GPT2Config, GPT2LMHeadModel
+    STEPS, folder = 8, os.path.dirname(__file__)
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=256, n_positions=16, n_embd=256, n_layer=2, n_head=4)
+    model = GPT2LMHeadModel(config)
+    rows = (torch.randint(256, (16 * STEPS, 1)) + torch.arange(16)) % 256
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    loader = torch.utils.data.DataLoader(data, batch_size=8)
+    loss = lambda: float(model.eval()(rows, labels=rows).loss)
+    first_loss, counts = loss(), []
+    def count(*_):
+        [line] = [each for each in open("/proc/net/dev") if "lan:" in each]
+        counts.append(int(line.split(":")[1].split()[8]))
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    register_optimizer_step_post_hook(count)
+"""
+AFTER = """
+    weights = torch.cat([each.detach().flatten() for each in model.parameters()])
+    share = (counts[-1] - counts[0]) / (STEPS - 1) / weights.nbytes
+    say("\\n@", share, loss() / first_loss, hash(tuple(weights.tolist())))
+"""
+
+
+@pytest.mark.parametrize("library", UNEDITED)
+def test_an_unedited_script_sends_compressed_gradients(tmp_path, library):
+    source = "".join(map(textwrap.dedent, (BEFORE, UNEDITED[library], AFTER)))
+    on_links = {}
+    for gradients in ("exact", "compressed"):
+        variables = {"PYTORCH_MPI_GRADIENTS": gradients, "PYTORCH_MPI_REPLACES": "nccl,gloo"}
+        (folder := tmp_path / gradients).mkdir()
+        outcome = run_on_hosts(folder, source, "12", PYTORCH_MPI_COMPRESSION="off", **variables)
+        shares, losses, digests = zip(
+            *re.findall(r"(?m)^@ (\S+) (\S+) (\S+)", outcome.stdout), strict=True
+        )
+        assert digests == (digests[0], digests[0])
+        assert float(losses[0]) < 1
+        # Lightning's progress bar moves it to stdout.
+        said = outcome.stdout + outcome.stderr
+        assert said.count("gradients are compressed") == (gradients == "compressed")
+        on_links[gradients] = max(map(float, shares))
+    assert 1 < on_links["exact"] < 1.1
+    assert on_links["compressed"] < 1 / 20
 
 
 def test_lightning_under_plain_mpirun_without_mpi4py_is_stopped(tmp_path):

@@ -66,3 +66,37 @@ def test_on_a_slow_switch_the_time_is_transferring_and_the_bytes_are_the_links(c
         assert rank["bytes"] == pytest.approx(20 * (4 << 20) * 4 / 3, rel=0.01)
         assert 0.85 * on_link < rank["compressed_bytes"] < min(on_link, 0.6 * rank["bytes"])
         assert 0.7 * on_link / 12.5e6 < rank["transferring_seconds"] < 1.05 * in_calls
+
+
+TRAINING = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("mpi")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), 0.001)
+for _ in range(10):
+    optimizer.zero_grad()
+    time.sleep(0.2)
+    model(torch.randn(64, 1024)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_the_report_advises_compressed_gradients_which_then_spare_the_link(cluster, node1):
+    def run(*options):
+        words = ["--hostfile=hosts", "--report-json=report.json", *options]
+        with cluster.limited_to("100mbit"):
+            done = succeeded(node1.pytorch_mpi("run", *words, "python", "-c", TRAINING))
+            queue = cluster.on_switch("tc -s qdisc show dev lan2")
+        report = json.loads(node1.path("report.json").read_text())
+        return report, done.stderr, int(re.search(r"Sent (\d+) bytes", queue)[1])
+
+    exact, _, on_link = run()
+    assert exact["advice"].endswith("add `--gradients compressed`.")
+    assert exact["step"]["bytes"] == pytest.approx((4 << 20) * 4 / 3, rel=0.01)
+    assert exact["step"]["link"]["is_measured"]
+    assert exact["step"]["link"]["mbit_per_s"] == pytest.approx(100, rel=0.3)
+    compressed, said, now_on_link = run("--gradients=compressed")
+    assert said.count("gradients are compressed 120.5 times") == 1
+    assert compressed["step"]["bytes"] < exact["step"]["bytes"] / 100
+    # The rest is DDP's first broadcast, and the measuring of the link.
+    assert now_on_link < on_link / 4

@@ -47,7 +47,7 @@ class Communicator {
  private:
   static QueueOptions metered(QueueOptions options,
                               std::vector<std::shared_ptr<Observer>> observers) {
-    observers.push_back(std::make_shared<UsageMeter>(options.channels->topology.speeds.rate));
+    observers.push_back(std::make_shared<UsageMeter>(options.channels->topology));
     options.observers = std::move(observers);
     return options;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/observer.hpp"
+#include "core/schedules/topology.hpp"
 
 namespace pytorch_mpi {
 
@@ -11,6 +12,10 @@ struct Usage {
   std::atomic<Clock::rep> transferring{0};
   std::atomic<uint64_t> bytes{0};
   std::atomic<uint64_t> compressed_bytes{0};
+  // As measured for the largest group that spans machines.
+  std::atomic<double> link_rate{0};
+  std::atomic<double> link_delay{0};
+  std::atomic<int> machines{1};
 };
 
 inline Usage usage;
@@ -21,8 +26,12 @@ inline Usage usage;
 // waiting for as long as it outlasts what the link needs for a piece.
 class UsageMeter final : public Observer {
  public:
-  // It is zero within a machine.
-  explicit UsageMeter(double link_rate) : link_rate_(link_rate) {}
+  explicit UsageMeter(const Topology& topology) : link_rate_(topology.speeds.rate) {
+    if (topology.machine_map.machines() <= usage.machines) return;
+    usage.machines = topology.machine_map.machines();
+    usage.link_rate = topology.speeds.rate;
+    usage.link_delay = topology.speeds.delay;
+  }
 
   void before_poll() override {
     if (!usage.is_counted) return;
@@ -51,7 +60,7 @@ class UsageMeter final : public Observer {
     usage.waiting += (passed - on_link).count();
   }
 
-  const double link_rate_;
+  const double link_rate_;  // It is zero within a machine.
   Activity latest_;
   Clock::time_point booked_until_ = Clock::now();
   Clock::duration lull_{};

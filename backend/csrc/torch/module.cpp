@@ -7,6 +7,7 @@
 #include <numeric>
 #include <string_view>
 
+#include "core/codecs/speed.hpp"
 #include "mpi/handshake.hpp"
 #include "mpi/relay.hpp"
 #include "torch/calls/lazy_views.hpp"
@@ -88,6 +89,7 @@ std::optional<FutureSource> source_of(const c10d::Work& handle) {
 void define_callbacks(py::module_& module) {
   module.def("source_of", source_of);
   py::class_<FutureSource>(module, "FutureSource", py::module_local())
+      .def("run_callbacks_elsewhere", &FutureSource::run_callbacks_elsewhere)
       .def_readonly("group", &FutureSource::address)
       .def_readonly("devices", &FutureSource::devices);
   py::class_<Callback>(module, "Callback", py::module_local())
@@ -122,7 +124,17 @@ py::dict read_usage() {
   return py::dict(py::arg("waiting") = seconds(usage.waiting),
                   py::arg("transferring") = seconds(usage.transferring),
                   py::arg("bytes") = usage.bytes.load(),
-                  py::arg("compressed_bytes") = usage.compressed_bytes.load());
+                  py::arg("compressed_bytes") = usage.compressed_bytes.load(),
+                  py::arg("link_rate") = usage.link_rate.load(),
+                  py::arg("link_delay") = usage.link_delay.load());
+}
+
+// What the lossless codec leaves of a contiguous CPU tensor.
+size_t coded_bytes(const at::Tensor& sample) {
+  const Span piece{static_cast<std::byte*>(sample.data_ptr()), sample.nbytes()};
+  std::vector<std::byte> room(piece.size);
+  const Coding coding{Codec::kLossless, static_cast<size_t>(sample.element_size())};
+  return codecs::Coder().encode(piece, coding, {room.data(), room.size()}).value_or(piece).size;
 }
 
 }  // namespace
@@ -173,6 +185,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("dump_flight_recorder", [] { return py::bytes(flight_recorder::dump()); });
   module.def("count_usage", [](bool is_on) { usage.is_counted = is_on; });
   module.def("read_usage", read_usage);
+  module.def("coded_bytes", coded_bytes);
+  module.def("measure_codec_speed", codecs::measure_speed);
 
   module.def("serve_store", serve_store);
   module.def("open_store", [](LazyStore::FindHost find_host, uint16_t port, Duration timeout) {

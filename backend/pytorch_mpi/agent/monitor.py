@@ -21,7 +21,7 @@ from pytorch_mpi.agent.health import HealthLog
 from pytorch_mpi.agent.ranks.memory import MemoryLog
 from pytorch_mpi.agent.ranks.output import Forwarder
 from pytorch_mpi.cluster import node, protocol
-from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Record, Usage
+from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Record, Step, Usage
 
 _SAMPLE_EVERY_SECONDS = 1
 
@@ -165,7 +165,7 @@ def _follow(own: _Watch, connection: socket.socket, variables: object) -> None:
             return
         for message in messages:
             match message:
-                case Usage():
+                case Usage() | Step():
                     own.tell(message)
                 case Exit():
                     is_killed = message.status == 128 + signal.SIGKILL

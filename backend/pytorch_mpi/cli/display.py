@@ -11,7 +11,7 @@ from datetime import timedelta
 from pytorch_mpi import version
 from pytorch_mpi.findings import GpuReport, Report, has_faults, some
 from pytorch_mpi.history.registry import Job
-from pytorch_mpi.jobs.report import JobReport, RankReport
+from pytorch_mpi.jobs.report import JobReport, RankReport, StepReport
 
 _LOG_EVERY_SECONDS = 10
 _MOST_HOSTS_NAMED = 6
@@ -64,7 +64,35 @@ def format_job_report(report: JobReport) -> str:
     lines = _table([_cells(rank) for rank in report.ranks], str.rjust)
     if report.slowest_rank is not None:
         lines.append(f"The slowest is rank {report.slowest_rank}.")
+    if report.step:
+        lines += ["", *_describe_step(report.step), ""]
     return "\n".join(["", *lines, *filter(None, [report.advice])])
+
+
+def _describe_step(step: StepReport) -> list[str]:
+    text = f"A step takes {step.seconds:.3g} s, as the median of {step.steps:,}."
+    if step.bytes:
+        text += (
+            f" In it, rank {step.rank} sends {step.compressed_bytes / 1e6:,.2f} MB, transfers for "
+            f"{step.transferring_seconds:.3f} s and waits for {step.waiting_seconds:.3f} s."
+        )
+    if not step.link:
+        return [text, "There is no prediction, since the ranks do not use DistributedDataParallel."]
+    rows = [
+        {
+            "boards": str(each.boards),
+            "exact gradients": f"{each.exact_seconds:.3g} s, {each.exact_speed:.2f} x",
+            "compressed": f"{each.compressed_seconds:.3g} s, {each.compressed_speed:.2f} x",
+        }
+        for each in step.predictions
+    ]
+    source = "as measured" if step.link.is_measured else "as assumed"
+    return [
+        text,
+        f"With this batch on each board, and links of {step.link.mbit_per_s:,.0f} Mbit/s {source}, "
+        "expect this step and this work against one board's:",
+        *_table(rows, str.rjust),
+    ]
 
 
 def format_jobs(jobs: Sequence[Job]) -> str:

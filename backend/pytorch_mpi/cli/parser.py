@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pytorch_mpi import version
+from pytorch_mpi import settings, version
 from pytorch_mpi.bench import options as bench_options
 from pytorch_mpi.cli import commands, defaults, file_commands, job_commands, running
 from pytorch_mpi.cluster.host import checked_number
@@ -64,6 +64,12 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
         type=str.lower,
         choices=("mpi",),
         help="carry the job on the mpi backend, whichever the script names",
+    )
+    run.add_argument(
+        "--gradients",
+        type=str.lower,
+        choices=settings.GRADIENTS_CHOICES,
+        help="how DistributedDataParallel sends them (default: exact)",
     )
     _add_long_job_options(run)
     _add_terminal_options(run)
@@ -181,8 +187,18 @@ def _add_long_job_options(run: Parser) -> None:
         metavar="SECONDS",
         help="how long ranks that handle SIGTERM or Ctrl-C get to save (default: %(default)s)",
     )
-    run.add_argument("--report", action=_SWITCH, help="print where each rank's time went")
+    run.add_argument(
+        "--report",
+        action=_SWITCH,
+        help="print where the time went, and what more boards would gain",
+    )
     run.add_argument("--report-json", type=_path, metavar="FILE", help="write that report as JSON")
+    run.add_argument(
+        "--report-link",
+        type=_positive,
+        metavar="MBIT",
+        help="predict for links of so many Mbit/s (default: the job's own, or else 1000)",
+    )
 
 
 def _add_terminal_options(run: Parser) -> None:

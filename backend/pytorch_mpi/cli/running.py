@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from pytorch_mpi import settings
 from pytorch_mpi.cli import detaching, display, file_commands
 from pytorch_mpi.cli.terminal import Terminal
 from pytorch_mpi.cluster import protocol, variables
@@ -47,6 +48,8 @@ def run(options: Namespace) -> int:
     if options.backend:
         given = {"PYTORCH_MPI_REPLACES": "nccl,gloo", "PYTORCH_MPI_BACKEND": "pytorch-mpi"}
         job = job.given_also(given)
+    if options.gradients:
+        job = job.given_also({settings.GRADIENTS: options.gradients})
     if options.dry_run:
         if shared:
             display.say("warning: the line mounts nothing\n  Only `run` itself shares a folder.")
@@ -54,6 +57,8 @@ def run(options: Namespace) -> int:
     if options.report_json:
         _require_writable(options.report_json)
     job = job.given_also({protocol.REPORT_VARIABLE: "1"})
+    if options.report or options.report_json:
+        job = job.given_also({settings.TIME_STEPS: "1"})
     preparation.require_single_launcher()
 
     script = next((word for word in words[:2] if word.endswith(".py")), words[0])
@@ -132,7 +137,8 @@ class _Run:
         )
 
     def _conclude(self, attempts: Sequence[Outcome]) -> int:
-        made = report.make(attempts[-1], self._job.variables, len(attempts) - 1)
+        chosen, restarted = self._job.variables, len(attempts) - 1
+        made = report.make(attempts[-1], chosen, restarted, self._options.report_link)
         if self._options.report:
             self._tell(display.format_job_report(made))
         try:

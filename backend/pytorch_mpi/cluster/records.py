@@ -173,3 +173,39 @@ class Usage(Record):
     transferring: float
     bytes: int
     compressed_bytes: int
+    # Between machines, in bytes a second and in seconds. Both are zero on one machine.
+    link_rate: float = 0
+    link_delay: float = 0
+
+
+@dataclass(frozen=True)
+class Bucket(Record):
+    """Gradients that travel together."""
+
+    # For how long the backward pass goes on once they are ready.
+    lead: float
+    bytes: int
+    # What `--gradients compressed` makes of them, and the time that it computes for.
+    compressed_bytes: int
+    compressing: float
+
+
+@dataclass(frozen=True)
+class Step(Record):
+    """A rank's median training step, of `count` so far. The next five fields are as in Usage."""
+
+    rank: int
+    count: int
+    seconds: float
+    waiting: float
+    transferring: float
+    bytes: int
+    compressed_bytes: int
+    # Without the wait for the gradients' exchange at the end of each backward pass.
+    computing: float
+    # One for each pass whose gradients travel, or would on more boards. FSDP's are not among them.
+    exchanges: Sequence[Sequence[Bucket]]
+    is_compressed: bool
+    # What the lossless codec leaves of exact gradients, and its bytes a second.
+    lossless_share: float
+    codec_rate: float

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from pytorch_mpi.cluster.records import Health, Usage
+from pytorch_mpi.jobs import prediction
+from pytorch_mpi.jobs.prediction import Link, Prediction
 from pytorch_mpi.jobs.supervision import Outcome
 
 # Of the job's time. A smaller loss is not worth a change.
@@ -31,6 +33,23 @@ class RankReport:
 
 
 @dataclass(frozen=True)
+class StepReport:
+    """The median training step of the rank that computes longest."""
+
+    steps: int
+    rank: int
+    seconds: float
+    waiting_seconds: float
+    transferring_seconds: float
+    bytes: int
+    compressed_bytes: int
+    gradients: str
+    # What the predictions are for. A job that shards its model has neither.
+    link: Link | None
+    predictions: list[Prediction]
+
+
+@dataclass(frozen=True)
 class JobReport:
     status: int
     restarts: int
@@ -39,9 +58,12 @@ class JobReport:
     # The one that the others waited for, if they did so notably.
     slowest_rank: int | None
     advice: str
+    step: StepReport | None = None
 
 
-def make(outcome: Outcome, variables: Mapping[str, str], restarts: int) -> JobReport:
+def make(
+    outcome: Outcome, variables: Mapping[str, str], restarts: int, link_mbit: int | None = None
+) -> JobReport:
     ranks = [
         _of_rank(usage, node.name, outcome.health.get(node, Health()))
         for _, (node, usage) in sorted(outcome.usage.items())
@@ -52,8 +74,41 @@ def make(outcome: Outcome, variables: Mapping[str, str], restarts: int) -> JobRe
     ends = [end for link in outcome.layout.links for end in link.ends.values()]
     is_wireless = any(end.is_wireless for end in ends)
     compression = variables.get("PYTORCH_MPI_COMPRESSION") or "auto"
-    slowest, advice = find_slowest(ranks), advise(ranks, is_wireless, compression)
-    return JobReport(outcome.status, restarts, ranks, slowest.rank if slowest else None, advice)
+    slowest, step = find_slowest(ranks), _of_step(outcome, compression, link_mbit)
+    if step and step.predictions and len(outcome.layout.by_rank) == 1:
+        advice = advise_on_boards(step.predictions)
+    else:
+        may_compress = bool(step and step.predictions and step.gradients == "exact")
+        advice = advise(ranks, is_wireless, compression, may_compress=may_compress)
+    return JobReport(
+        outcome.status, restarts, ranks, slowest.rank if slowest else None, advice, step
+    )
+
+
+def _of_step(outcome: Outcome, compression: str, link_mbit: int | None) -> StepReport | None:
+    if not outcome.steps:
+        return None
+    step = max(outcome.steps.values(), key=lambda each: (each.computing, -each.waiting))
+    measured = (
+        Link.measured(usage.link_rate, usage.link_delay)
+        for _, usage in outcome.usage.values()
+        if usage.link_rate
+    )
+    link = Link(link_mbit) if link_mbit else next(measured, prediction.USUAL_LINK)
+    return StepReport(
+        step.count,
+        step.rank,
+        round(step.seconds, 6),
+        round(step.waiting, 6),
+        round(step.transferring, 6),
+        bytes=step.bytes,
+        compressed_bytes=step.compressed_bytes,
+        gradients="compressed" if step.is_compressed else "exact",
+        link=link if step.exchanges else None,
+        predictions=(
+            prediction.predict(step, link, may_code=compression != "off") if step.exchanges else []
+        ),
+    )
 
 
 def _of_rank(usage: Usage, host: str, health: Health) -> RankReport:
@@ -75,8 +130,23 @@ def find_slowest(ranks: Sequence[RankReport]) -> RankReport | None:
     return slowest if is_notable else None
 
 
+def advise_on_boards(predictions: Sequence[Prediction]) -> str:
+    """For a job on one board."""
+    four = next(each for each in predictions if each.boards == 4)
+    if four.compressed_speed > (1 + _NOTABLE_SHARE) * four.exact_speed:
+        speed, how = four.compressed_speed, "with `--gradients compressed`"
+    else:
+        speed, how = four.exact_speed, "with exact gradients"
+    remedy = " For more, accumulate gradients over several batches." * (speed < four.boards / 2)
+    return f"Four boards would do {speed:.1f} times the work of this one, {how}.{remedy}"
+
+
 def advise(
-    ranks: Sequence[RankReport], is_wireless: bool = False, compression: str = "auto"
+    ranks: Sequence[RankReport],
+    is_wireless: bool = False,
+    compression: str = "auto",
+    *,
+    may_compress: bool = False,
 ) -> str:
     if not ranks:
         return "No rank has used the mpi backend. Add --backend mpi."
@@ -94,7 +164,8 @@ def advise(
             f"{lost / total:.0%} of the time. {remedy}"
         )
     if transferring >= _NOTABLE_SHARE * total and (slowest or transferring >= waiting):
-        remedy = _for_transfers(len({each.host for each in ranks}), is_wireless, compression)
+        hosts = len({each.host for each in ranks})
+        remedy = _for_transfers(hosts, is_wireless, compression, may_compress)
         return f"Transfers took {transferring / total:.0%} of the time. {remedy}"
     if waiting >= _NOTABLE_SHARE * total:
         return (
@@ -125,9 +196,11 @@ def _for_board(rank: RankReport) -> str | None:
     return None
 
 
-def _for_transfers(hosts: int, is_wireless: bool, compression: str) -> str:
+def _for_transfers(hosts: int, is_wireless: bool, compression: str, may_compress: bool) -> str:
     if hosts > 1 and is_wireless:
         return "Connect the boards by cable."
+    if hosts > 1 and may_compress:
+        return "If some error in the gradients will do, add `--gradients compressed`."
     if hosts > 1 and compression == "off":
         return "Unset PYTORCH_MPI_COMPRESSION, which then compresses without loss."
     if hosts > 1 and compression != "int8":

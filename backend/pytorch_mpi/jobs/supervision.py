@@ -14,7 +14,7 @@ from pytorch_mpi.agent import lifeline, monitor
 from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.cluster.connection import is_in_slurm_job
 from pytorch_mpi.cluster.node import Node, ask, lost
-from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Health, Memory, Output, Usage
+from pytorch_mpi.cluster.records import Endpoint, Event, Exit, Health, Memory, Output, Step, Usage
 from pytorch_mpi.jobs import printing, signals
 from pytorch_mpi.jobs.printing import Chunk, Printer
 from pytorch_mpi.jobs.supervisor import Effects, Limits, Phase, Supervisor
@@ -56,6 +56,7 @@ class Outcome:
     output: list[bytes] = field(default_factory=list)
     # Only for a report. The numbers are ranks.
     usage: dict[int, tuple[Node, Usage]] = field(default_factory=dict)
+    steps: dict[int, Step] = field(default_factory=dict)
     health: dict[Node, Health] = field(default_factory=dict)
     memory: dict[int, Memory] = field(default_factory=dict)
     exits: dict[int, Exit] = field(default_factory=dict)
@@ -190,6 +191,9 @@ def _relay(node: Node, supervisor: Supervisor, outcome: Outcome, printer: Printe
                 # Each report has a connection of its own, so they may overtake each other.
                 if seconds >= outcome.usage.get(rank, (node, message))[1].seconds:
                     outcome.usage[rank] = node, message
+            case Step(rank, count):
+                if count >= outcome.steps.get(rank, message).count:
+                    outcome.steps[rank] = message
             case Memory(rank, size, peak):
                 outcome.note_memory(rank, size, peak)
             case Exit(rank, _, peak):

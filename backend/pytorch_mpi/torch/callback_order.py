@@ -49,6 +49,8 @@ class _Backlog:
 class _Thread(threading.local):
     # The group whose callbacks this thread is starting one after another, while it is in none.
     serves: int | None = None
+    # Whether a callback that it adds must run on another thread.
+    hands_over = False
 
     @contextlib.contextmanager
     def serving(self, group: int | None) -> Iterator[None]:
@@ -89,10 +91,19 @@ def install(native: ModuleType) -> None:
     native.set_callback_runner(_run_ready)
 
 
+def then_in_background(future: Any, function: Method) -> Any:
+    """If a collective's future is done already, plain `then` runs the function on this thread."""
+    _thread.hands_over = True
+    try:
+        return future.then(function)
+    finally:
+        _thread.hands_over = False
+
+
 def _in_order(add: Method, when_done: Method, native: ModuleType) -> Method:
     @functools.wraps(add)
     def wrapped(future: Any, function: Method) -> Any:
-        callback = native.Callback(_sources.get(future), future.done())
+        callback = native.Callback(_sources.get(future), future.done() and not _thread.hands_over)
         source = callback.source
 
         def run(done: Any) -> Any:
@@ -106,7 +117,10 @@ def _in_order(add: Method, when_done: Method, native: ModuleType) -> Method:
                 backlog = _backlogs.setdefault(source.group, _Backlog())
                 bisect.insort(backlog.waiting, _Waiting(callback, future, trigger))
                 backlog.latest_due = backlog.latest_due or callback
-            when_done(future, lambda _: _run_ready(source.group, callback))
+            if _thread.hands_over:
+                when_done(future, lambda _: source.run_callbacks_elsewhere())
+            else:
+                when_done(future, lambda _: _run_ready(source.group, callback))
         else:
             result = add(future, run)
         if result is not None:

@@ -48,9 +48,18 @@ cudaError_t answer(T* place, Value value) {
   return cudaSuccess;
 }
 
-Mark& mark_of(cudaEvent_t event) {
+struct Event {
+  Mark mark{};
+  bool is_timed;
+  std::shared_ptr<Clock::time_point> time{};
+};
+
+Event& event_of(cudaEvent_t event) {
   gpus().enter();
-  return *reinterpret_cast<Mark*>(event);
+  return *reinterpret_cast<Event*>(event);
+}
+Mark& mark_of(cudaEvent_t event) {
+  return event_of(event).mark;
 }
 
 cudaError_t release(void* address) {
@@ -207,17 +216,22 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return noted(gpus().queue(stream, {.may_start = [mark] { return mark.is_passed(); }}));
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   gpus().enter();
-  return answer(event, reinterpret_cast<cudaEvent_t>(new Mark));
+  return answer(event, reinterpret_cast<cudaEvent_t>(
+                           new Event{.is_timed = !(flags & cudaEventDisableTiming)}));
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  delete &mark_of(event);
+  delete &event_of(event);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (event_of(event).is_timed) {
+    const auto time = event_of(event).time = std::make_shared<Clock::time_point>();
+    gpus().queue(stream, {[time] { *time = Clock::now(); }});
+  }
   mark_of(event) = end_of(gpus().stream(stream));
   return noted(gpus().sticky_error());
 }
@@ -231,9 +245,12 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return noted(gpus().wait_for(mark_of(event)));
 }
 
-// DistributedDataParallel asks, for its log.
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
-  return answer(milliseconds, 0);
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!event_of(start).time || !event_of(end).time) return noted(cudaErrorInvalidResourceHandle);
+  if (!mark_of(start).is_passed() || !mark_of(end).is_passed()) return cudaErrorNotReady;
+  const std::chrono::duration<float, std::milli> passed =
+      *event_of(end).time - *event_of(start).time;
+  return answer(milliseconds, passed.count());
 }
 
 // Capture

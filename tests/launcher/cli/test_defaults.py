@@ -115,7 +115,8 @@ def test_a_mistake_is_named_with_its_key_and_stops_no_stop(home, capsys, text, m
 def test_each_option_is_known_to_be_safe_in_a_strangers_file_or_is_kept_from_it():
     """A new option fails this, until someone has decided."""
     safe = """hostfile network transport ranks backend sync max_restarts min_hosts lost_after grace
-        report detach name tag_output stdin timeout operations dtypes sizes device samples"""
+        report report_link gradients
+        detach name tag_output stdin timeout operations dtypes sizes device samples"""
     _, commands = parser.make_parser()
     options = {action.dest for command in commands.values() for action in command._actions}
     assert options == {*safe.split(), *defaults.ONLY_THE_USERS, *defaults.NO_DEFAULTS}

@@ -27,6 +27,7 @@ EVEN = report.RankReport(0, "a", 95, 2, 3, 0, 0)
         ({"transferring_seconds": 90}, {}, {"is_wireless": True}, "by cable"),
         ({"transferring_seconds": 90}, {}, {"compression": "off"}, "Unset PYTORCH_MPI_COMP"),
         ({"transferring_seconds": 90}, {}, {"compression": "int8"}, "Accumulate gradients"),
+        ({"transferring_seconds": 90}, {}, {"may_compress": True}, "--gradients compressed"),
     ],
 )
 def test_the_advice_is_for_the_largest_loss(first, second, circumstances, advice):

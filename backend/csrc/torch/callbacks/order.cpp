@@ -75,6 +75,11 @@ void CallbackScope::place_holds() {
   }
 }
 
+void FutureSource::run_callbacks_elsewhere() const {
+  if (const auto own = group.lock())
+    own->collective_callbacks->run([address = address] { Callback::run_ready(address); });
+}
+
 Callback::Callback(std::optional<FutureSource> source, bool is_done) {
   // Timing decides when any other callback adds this one. Nor may it hold up its own future.
   const bool is_ordered = source && source->sequence.end() < order_.sequence &&

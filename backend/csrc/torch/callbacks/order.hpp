@@ -75,6 +75,9 @@ struct FutureSource {
   int address;
   SequenceNumber sequence;
   std::vector<c10::Device> devices;
+
+  // Has the group's own thread run the callbacks that are ready.
+  void run_callbacks_elsewhere() const;
 };
 
 // A callback in Python, from when it is added. Run it between enter() and leave().

@@ -9,6 +9,7 @@ Every `import torch` imports this, so it imports what only a job needs where tha
 
 import atexit
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -19,8 +20,10 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from pytorch_mpi import settings
 from pytorch_mpi.torch import flight_recorder
-from pytorch_mpi.torch.patches import batches, patching, replacement
+from pytorch_mpi.torch.patches import batches, ddp, patching, replacement
+from pytorch_mpi.torch.patches.groups import backends_of, is_ours
 from pytorch_mpi.torch.patches.patching import Arguments, Patch, Proceed, wrap
 from pytorch_mpi.torch.patches.replacement import backends_in
 
@@ -56,6 +59,10 @@ def install() -> None:
     patching.apply(_patches())
     # Registered this early, it runs after the program's own handlers, which may still communicate.
     atexit.register(_prepare_for_exit)
+    if os.environ.get(settings.TIME_STEPS):
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        register_optimizer_step_post_hook(patching.untraced(_time_step))
 
 
 def _patches() -> Iterator[Patch]:
@@ -85,8 +92,13 @@ def _patches() -> Iterator[Patch]:
     yield from flight_recorder.patches()
     sequence_number = _asking_ours_first(dist.ProcessGroup._get_sequence_number_for_group)
     yield Patch(dist.ProcessGroup, "_get_sequence_number_for_group", sequence_number)
-    ddp = torch.nn.parallel.DistributedDataParallel
-    yield Patch(ddp, "register_comm_hook", wrap(ddp.register_comm_hook, _register_comm_hook))
+    yield from ddp.patches()
+
+
+def _time_step(optimizer: object, *_: object) -> None:
+    from pytorch_mpi.torch.steps import meter
+
+    meter.the_meter().after_step(optimizer)
 
 
 def _prepare_for_exit() -> None:
@@ -101,6 +113,10 @@ def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
     call["backend"] = replacement.default_backend(call)
     if dist.is_initialized():
         return proceed()
+    if settings.gradients() == "compressed":
+        from pytorch_mpi.torch.gradients import attaching
+
+        attaching.notice_other_training()
     if call["timeout"] is not None:
         dist.distributed_c10d._check_valid_timeout(call["timeout"])
     if replacement.names_nccl(call["backend"]):
@@ -205,7 +221,7 @@ def _send_barriers_to_bound_devices() -> None:
 
 def _split_group(proceed: Proceed, call: Arguments) -> Any:
     """PyTorch would ask for a device_id, which the program may well have given."""
-    if any(map(_is_ours, _backends_of(call["parent_pg"] or dist.group.WORLD))):
+    if any(map(is_ours, backends_of(call["parent_pg"] or dist.group.WORLD))):
         raise RuntimeError("The mpi backend does not support splitting. Use dist.new_group.")
     return proceed()
 
@@ -213,39 +229,29 @@ def _split_group(proceed: Proceed, call: Arguments) -> Any:
 def _debug_wrapper(proceed: Proceed, call: Arguments) -> Any:
     """Leave ours unwrapped: it compares the ranks' calls itself, and allows uneven shapes."""
     backend = call["wrapped_pg"]
-    return backend if _is_ours(backend) else proceed()
-
-
-def _is_ours(backend: object) -> bool:
-    return type(backend).__module__ == "pytorch_mpi._C"
-
-
-def _backends_of(group: Any) -> list[Any]:
-    """Return none before the extension is loaded, since none can then be ours."""
-    is_group = "pytorch_mpi._C" in sys.modules and isinstance(group, dist.ProcessGroup)
-    return [group._get_backend(device) for device in group._device_types] if is_group else []
+    return backend if is_ours(backend) else proceed()
 
 
 def _set_timeout(proceed: Proceed, call: Arguments) -> Any:
     """PyTorch sets it only for the backends that it knows."""
-    backends = _backends_of(call["group"] or dist.group.WORLD)
-    for backend in filter(_is_ours, backends):
+    backends = backends_of(call["group"] or dist.group.WORLD)
+    for backend in filter(is_ours, backends):
         backend._set_default_timeout(call["timeout"])
-    return None if backends and all(map(_is_ours, backends)) else proceed()
+    return None if backends and all(map(is_ours, backends)) else proceed()
 
 
 def _shut_down(proceed: Proceed, call: Arguments) -> Any:
-    for backend in filter(_is_ours, _backends_of(call["pg"])):
+    for backend in filter(is_ours, backends_of(call["pg"])):
         backend._shutdown()
     return proceed()
 
 
 def _abort(proceed: Proceed, call: Arguments) -> Any:
     group, groups = call["group"] or dist.group.WORLD, dist.distributed_c10d._world.pg_map
-    if group not in groups or not any(map(_is_ours, _backends_of(group))):
+    if group not in groups or not any(map(is_ours, backends_of(group))):
         return proceed()
     for each in groups if group is dist.group.WORLD else [group]:
-        for backend in filter(_is_ours, _backends_of(each)):
+        for backend in filter(is_ours, backends_of(each)):
             backend.abort()
     return dist.destroy_process_group(group)
 
@@ -255,20 +261,12 @@ def _asking_ours_first(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(original)
     def wrapped(group: Any) -> Any:
-        backends = _backends_of(group)
-        if backends and all(map(_is_ours, backends)):
+        backends = backends_of(group)
+        if backends and all(map(is_ours, backends)):
             return backends[0]._get_sequence_number_for_group()
         return original(group)
 
     return wrapped
-
-
-def _register_comm_hook(proceed: Proceed, call: Arguments) -> Any:
-    if any(map(_is_ours, _backends_of(call["self"].process_group))):
-        from pytorch_mpi.torch.patches import ddp_hooks
-
-        call["hook"] = ddp_hooks.adapt(call["hook"], call["state"])
-    return proceed()
 
 
 def _accept_this_accelerator() -> None:

@@ -5,7 +5,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+
+import torch
 
 _MODULES_WITH_COPIES = (
     "torch.distributed",
@@ -42,6 +44,11 @@ def in_distributed(functions: Mapping[str, object]) -> Iterator[Patch]:
     for module in filter(None, map(sys.modules.get, _MODULES_WITH_COPIES)):
         for name in functions.keys() & vars(module).keys():
             yield Patch(module, name, functions[name])
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of it. Unlike torch.compiler.disable, this imports nothing yet."""
+    return cast(Callable[..., Any], torch._disable_dynamo(function))
 
 
 def wrap(original: Callable[..., Any], wrapper: Callable[[Proceed, Arguments], Any]) -> Any:

@@ -26,12 +26,14 @@ _NEEDED = {
     "distributed.ProcessGroup._end_coalescing": "",
     "distributed.ProcessGroup._get_backend": "",
     "distributed.ProcessGroup._get_sequence_number_for_group": "",
+    "nn.parallel.DistributedDataParallel._lazy_init": "self",
     "nn.parallel.DistributedDataParallel.register_comm_hook": "self state hook",
     "_C._distributed_c10d.Backend.Options": "",
     "_C._get_accelerator": "",
     "_C.Future.add_done_callback": "",
     "_C.Future.then": "",
     "_C.Future.wait": "",
+    "_disable_dynamo": "",
 }
 # These are wrapped only where they exist.
 _OPTIONAL = {f"{_C10D}._set_pg_timeout": "timeout group"}

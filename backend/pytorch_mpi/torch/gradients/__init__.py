@@ -1,0 +1,1 @@
+"""Compressed gradients for DistributedDataParallel. docs/reference/gradients.md has the method."""

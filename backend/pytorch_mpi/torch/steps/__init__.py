@@ -1,0 +1,1 @@
+"""Measures a program's training steps, for `run --report`."""
