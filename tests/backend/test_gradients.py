@@ -328,8 +328,8 @@ def test_rank_0_says_once_what_becomes_of_each_kind_of_model(tmp_path):
         train(hooked)
     """
     first, *others = said(jobs.run_script(tmp_path, source, 2, **COMPRESSED).succeeded())
-    # Each factor has 1,000 rows of 17 bytes.
-    assert "compressed 117.6 times, from 4.00 MB to 0.03 MB, at rank 32. That takes 4.1 MB" in first
+    # Each factor has 1,000 rows of 25 bytes.
+    assert "compressed 80.0 times, from 4.00 MB to 0.05 MB, at rank 48. That takes 4.2 MB" in first
     for line, cause in zip(others, ("no dense matrix", "--backend mpi", "of its own"), strict=True):
         assert "not compressed" in line
         assert cause in line
@@ -346,6 +346,16 @@ def test_under_fsdp_rank_0_says_once_what_helps(tmp_path):
     [line] = said(jobs.run_script(tmp_path, source, 2, **COMPRESSED).succeeded())
     assert "FSDP" in line
     assert "PYTORCH_MPI_COMPRESSION=int8" in line
+
+
+@pytest.mark.extended
+def test_the_scale_of_a_programs_very_first_step_is_known(tmp_path):
+    source = """
+        from test_gradients import assert_equal, scaled_run
+        dist.init_process_group("mpi")
+        assert_equal(scaled_run(range(2))[0], scaled_run(range(2), enabled=False)[0])
+    """
+    jobs.run_script(tmp_path, source, 2, PYTHONPATH=jobs.HERE, **COMPRESSED).succeeded()
 
 
 @pytest.mark.extended

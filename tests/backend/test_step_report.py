@@ -47,7 +47,7 @@ def test_one_board_without_a_process_group_predicts_for_more(tmp_path):
     assert re.search(r"Four boards would do \d\.\d times .* `--gradients compressed`", text)
 
 
-@pytest.mark.parametrize(("gradients", "sent"), [("exact", WEIGHT_BYTES), ("compressed", 68_000)])
+@pytest.mark.parametrize(("gradients", "sent"), [("exact", WEIGHT_BYTES), ("compressed", 100_000)])
 def test_a_step_of_three_batches_has_the_bytes_of_one_exchange(tmp_path, gradients, sent):
     source = PROGRAM.format(wrap=DDP, accumulated=2)
     step = jobs.report_of(tmp_path, source, 2, f"--gradients={gradients}")[0]["step"]

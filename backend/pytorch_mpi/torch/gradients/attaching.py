@@ -42,7 +42,7 @@ def attach(model: Any, is_on_our_backend: bool) -> None:
     # Not through the model, which would then put it into its copies and pickles.
     _register_hook(model.reducer, compressor, Compressor.reduce)
     _compressors[model.reducer] = compressor
-    _install()
+    _patch_ddp()
     whole = sum(each.nbytes for each in dense)
     sent = sum(sizes.sent_bytes(each, width) for each in dense)
     memory = sum(each.nbytes + 4 * width * max(sizes.as_matrix(each)) for each in matrices)
@@ -53,7 +53,13 @@ def attach(model: Any, is_on_our_backend: bool) -> None:
 
 
 @functools.cache
-def notice_other_training() -> None:
+def prepare() -> None:
+    """`scaler.scale(model(x))` looks that method up before the model's first forward pass."""
+    loss_scale.follow()
+    _notice_other_training()
+
+
+def _notice_other_training() -> None:
     """Whatever has reached an optimizer's step without a DDP model does without one."""
 
     @untraced
@@ -86,7 +92,7 @@ def _find_obstacle(model: Any, is_on_our_backend: bool) -> str | None:
 
 
 @functools.cache
-def _install() -> None:
+def _patch_ddp() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
     shadow = ddp._match_all_reduce_for_bwd_pass
 
@@ -105,7 +111,6 @@ def _install() -> None:
         compressor.give_way(functools.partial(hook, state))
         return _say("gradients are no longer compressed, since the model now has its own hook.")
 
-    loss_scale.follow()
     patching.apply(
         [
             Patch(ddp, "_match_all_reduce_for_bwd_pass", shadow_backward_pass),

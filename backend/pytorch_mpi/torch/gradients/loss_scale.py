@@ -16,7 +16,6 @@ def current() -> torch.Tensor | float:
     return _current
 
 
-@functools.cache
 def follow() -> None:
     original = torch.amp.GradScaler.scale
 

@@ -7,7 +7,7 @@ import torch
 
 from pytorch_mpi.torch.gradients.packing import row_bytes
 
-_MOST_WIDTH, _LEAST_WIDTH = 32, 8
+_MOST_WIDTH, _LEAST_WIDTH = 48, 8
 # A narrow model gets thinner factors, until it sends so many times fewer bytes.
 _LEAST_RATIO = 21
 # Its matrices do not shrink further than this to make up for tensors that travel whole.

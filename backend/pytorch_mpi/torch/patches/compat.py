@@ -116,7 +116,7 @@ def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
     if settings.gradients() == "compressed":
         from pytorch_mpi.torch.gradients import attaching
 
-        attaching.notice_other_training()
+        attaching.prepare()
     if call["timeout"] is not None:
         dist.distributed_c10d._check_valid_timeout(call["timeout"])
     if replacement.names_nccl(call["backend"]):
