@@ -211,11 +211,54 @@ def test_a_changing_scale_changes_no_weight(static_graph):
 
 
 @three
-@pytest.mark.parametrize("counts_all", [True, False])
-def test_under_join_the_ranks_with_inputs_go_on(counts_all):
+def test_float16_gradients_near_their_limit_leave_all_steps_finite():
+    model, ones = parallel(Given([(256, 256)], torch.float16)), torch.ones(256, 256).half()
+    assert all(reduced(model, [size * ones])[0].isfinite().all() for size in (1, 20_000, 1, 1))
+
+
+@three
+def test_gradients_that_are_cleared_without_a_step_do_not_come_back():
+    """A GAN's discriminator gets such gradients from the generator's loss."""
+    source = torch.Generator().manual_seed(0)
+    kept, discarded = (
+        torch.randn(96, 16, generator=source) @ torch.randn(16, 200, generator=source)
+        for _ in range(2)
+    )
+    model = parallel(Given([kept.shape]))
+    optimizer = torch.optim.SGD(model.parameters(), 1 / 60)
+    with mock.patch.dict(os.environ, PYTORCH_MPI_GRADIENT_RANK="8"):
+        for _ in range(60):
+            reduced(model, [kept])
+            optimizer.step()
+            reduced(model, [discarded])
+    assert error(-model.module.weights[0].detach(), kept) < 0.08
+
+
+@three
+def test_a_model_that_is_frozen_for_its_first_forward_pass_is_compressed():
+    model = parallel().requires_grad_(False)
+    with torch.no_grad():
+        model(*noise(0))
+    assert is_low_rank(reduced(model.requires_grad_(True), noise(0))[0])
+
+
+@three
+@pytest.mark.parametrize("shape", [(40, 128), (400, 64)])
+def test_a_row_that_never_has_a_gradient_never_gets_one(shape):
+    model = parallel(Given([shape]))
+    for step in range(3):
+        [gradient] = noise(step, shapes=[shape])
+        gradient[0] = gradient[5:] = 0
+        [result] = reduced(model, [gradient])
+        assert result.any(1).nonzero().flatten().tolist() == [1, 2, 3, 4]
+
+
+@three
+@pytest.mark.parametrize(("counts_all", "fewest"), [(True, 2), (False, 2), (True, 0)])
+def test_under_join_the_ranks_with_inputs_go_on(counts_all, fewest):
     model, ones, results = parallel(), [torch.ones(each) for each in SHAPES], []
     with Join([model], divide_by_initial_world_size=counts_all):
-        for _ in range(12 if dist.get_rank() else 2):
+        for _ in range(12 if dist.get_rank() else fewest):
             results.append(reduced(model, ones))
     for later in zip(*results[2:], strict=True):
         share = 2 / 3 if counts_all else 1
@@ -356,6 +399,23 @@ def test_the_scale_of_a_programs_very_first_step_is_known(tmp_path):
         assert_equal(scaled_run(range(2))[0], scaled_run(range(2), enabled=False)[0])
     """
     jobs.run_script(tmp_path, source, 2, PYTHONPATH=jobs.HERE, **COMPRESSED).succeeded()
+
+
+@pytest.mark.extended
+def test_lbfgs_gets_exact_gradients_in_old_and_new_models(tmp_path):
+    source = """
+        from test_gradients import mean_noise, noise, parallel, reduced
+        dist.init_process_group("mpi")
+        old = parallel()
+        reduced(old, noise(0))
+        for model in (old, parallel()):
+            def closure():
+                torch.testing.assert_close(reduced(model, noise(1)), mean_noise(1, range(2)))
+                return 0
+            torch.optim.LBFGS(model.parameters(), max_iter=2).step(closure)
+    """
+    outcome = jobs.run_script(tmp_path, source, 2, PYTHONPATH=jobs.HERE, **COMPRESSED)
+    assert ["LBFGS" in line for line in said(outcome.succeeded())] == [False, True]
 
 
 @pytest.mark.extended

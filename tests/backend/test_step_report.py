@@ -65,3 +65,48 @@ def test_a_sharded_model_has_a_step_and_no_prediction(tmp_path):
     assert report["step"]["bytes"] >= WEIGHT_BYTES
     assert report["step"]["predictions"] == []
     assert "There is no prediction" in text
+
+
+def test_two_models_and_late_layers_count_whatever_else_the_program_does(tmp_path):
+    source = """
+        class Wrapping(torch.optim.SGD):
+            def step(self):
+                return super().step()
+
+        models = [torch.nn.Linear(1000, 1000, bias=False) for _ in range(2)]
+        sparse = torch.nn.Parameter(torch.eye(4).to_sparse())
+        optimizers = torch.optim.SGD([models[0].weight, sparse]), Wrapping([models[1].weight])
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        for step in range(12):
+            models[1].requires_grad_(step > 1)
+            for model, optimizer in zip(models, optimizers):
+                optimizer.zero_grad()
+                for _ in range(2):
+                    model(torch.ones(2, 1000, requires_grad=True)).sum().backward()
+                optimizer.step()
+        models[0].load_state_dict(models[1].state_dict())
+    """
+    report, _ = jobs.report_of(
+        tmp_path, source, 1, "--report-link=10", PYTORCH_MPI_COMPRESSION="off"
+    )
+    assert report["step"]["steps"] == 10
+    one, two, *_ = report["step"]["predictions"]
+    added = two["exact_seconds"] - one["exact_seconds"]
+    assert added == pytest.approx(WEIGHT_BYTES / (0.94 * 1.25e6), rel=0.05)
+
+
+def test_waiting_in_another_call_is_not_taken_for_one_boards_work(tmp_path):
+    source = """
+        dist.init_process_group("mpi")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        for _ in range(6):
+            model(torch.ones(2, 64)).sum().backward()
+            optimizer.step()
+            for rank in range(2):
+                time.sleep(0.3 * (dist.get_rank() == rank))
+                dist.barrier()
+    """
+    step = jobs.report_of(tmp_path, source, 2)[0]["step"]
+    one, two, *_ = step["predictions"]
+    assert 0.29 < one["exact_seconds"] < two["exact_seconds"] - 0.2

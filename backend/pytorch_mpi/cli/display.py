@@ -77,7 +77,7 @@ def _describe_step(step: StepReport) -> list[str]:
             f"{step.transferring_seconds:.3f} s and waits for {step.waiting_seconds:.3f} s."
         )
     if not step.link:
-        return [text, "There is no prediction, since the ranks do not use DistributedDataParallel."]
+        return [text, "There is no prediction, since no gradients of a DDP model were seen."]
     rows = [
         {
             "boards": str(each.boards),

@@ -186,7 +186,7 @@ class Bucket(Record):
     lead: float
     bytes: int
     # What `--gradients compressed` makes of them, and the time that it computes for.
-    compressed_bytes: int
+    factored_bytes: int
     compressing: float
 
 
@@ -201,8 +201,10 @@ class Step(Record):
     transferring: float
     bytes: int
     compressed_bytes: int
-    # Without the wait for the gradients' exchange at the end of each backward pass.
+    # Without the wait for the gradients at the end of each backward pass, and the next field.
     computing: float
+    # The time in calls outside the backward passes, such as a broadcast of buffers.
+    other_calls: float
     # One for each pass whose gradients travel, or would on more boards. FSDP's are not among them.
     exchanges: Sequence[Sequence[Bucket]]
     is_compressed: bool

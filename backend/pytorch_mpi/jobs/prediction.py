@@ -11,7 +11,7 @@ _PAYLOAD = 0.94
 # As in choose_exact_codec, in the extension.
 _LEAST_LEAD_OF_CODEC = 2
 # The messages that must follow one another in a bucket's exchange.
-_EXACT_DELAYS, _COMPRESSED_DELAYS = 2, 7
+_EXACT_DELAYS, _COMPRESSED_DELAYS = 2, 8
 # So much of compression's arithmetic holds up the backward pass. The rest comes after it.
 _SHARE_IN_PASS = 0.5
 
@@ -49,8 +49,8 @@ def seconds_alone(step: Step) -> float:
     """Return the time that the step would take if no gradient travelled."""
     ahead = (bucket for buckets in step.exchanges for bucket in buckets[:-1])
     in_passes = _SHARE_IN_PASS * sum(bucket.compressing for bucket in ahead)
-    # The estimate of compression's arithmetic may be too high, but not the whole step.
-    return max(step.computing - step.is_compressed * in_passes, step.computing / 2)
+    # Where work overlaps, what has been taken off can be too much, but not the whole step.
+    return max(step.computing - step.is_compressed * in_passes, step.computing / 2, 1e-6)
 
 
 def predict(step: Step, link: Link, *, may_code: bool = True) -> list[Prediction]:
@@ -58,7 +58,7 @@ def predict(step: Step, link: Link, *, may_code: bool = True) -> list[Prediction
     share, alone = step.lossless_share if pays else 1, seconds_alone(step)
 
     def on(boards: int) -> Prediction:
-        exact = compressed = alone
+        exact = compressed = alone + step.other_calls * (boards > 1)
         for buckets in step.exchanges if boards > 1 else ():
             exact += _wait_when_exact(buckets, boards, link, share)
             compressed += _wait_when_compressed(buckets, boards, link)
@@ -81,7 +81,7 @@ def _wait_when_compressed(buckets: Sequence[Bucket], boards: int, link: Link) ->
     free, delayed = -float("inf"), 0.0
     for bucket in buckets:
         delayed += _SHARE_IN_PASS * bucket.compressing
-        takes = _all_reduce(bucket.compressed_bytes, boards, link, _COMPRESSED_DELAYS)
+        takes = _all_reduce(bucket.factored_bytes, boards, link, _COMPRESSED_DELAYS)
         free = max(free, delayed - bucket.lead) + takes
     return free + (1 - _SHARE_IN_PASS) * sum(bucket.compressing for bucket in buckets)
 

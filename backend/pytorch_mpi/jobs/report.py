@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from pytorch_mpi import settings
 from pytorch_mpi.cluster.records import Health, Usage
 from pytorch_mpi.jobs import prediction
 from pytorch_mpi.jobs.prediction import Link, Prediction
@@ -76,9 +77,11 @@ def make(
     compression = variables.get("PYTORCH_MPI_COMPRESSION") or "auto"
     slowest, step = find_slowest(ranks), _of_step(outcome, compression, link_mbit)
     if step and step.predictions and len(outcome.layout.by_rank) == 1:
-        advice = advise_on_boards(step.predictions)
+        remedies = filter(None, map(_for_board, ranks))
+        advice = " ".join([advise_on_boards(step.predictions), *remedies])
     else:
-        may_compress = bool(step and step.predictions and step.gradients == "exact")
+        is_asked = variables.get(settings.GRADIENTS) == "compressed"
+        may_compress = bool(step and step.predictions and not is_asked)
         advice = advise(ranks, is_wireless, compression, may_compress=may_compress)
     return JobReport(
         outcome.status, restarts, ranks, slowest.rank if slowest else None, advice, step

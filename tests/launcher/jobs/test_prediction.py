@@ -15,8 +15,8 @@ LINK = Link(800 / 0.94, delay_seconds=0)
 
 
 def step_of(*exchanges, seconds=1, **more):
-    fields = {"is_compressed": False, "lossless_share": 1, "codec_rate": 0} | more
-    return Step(0, 10, seconds, 0, 0, 0, 0, seconds, exchanges, **fields)
+    fields = {"other_calls": 0, "is_compressed": False, "lossless_share": 1, "codec_rate": 0} | more
+    return Step(0, 10, seconds, 0, 0, 0, 0, seconds, exchanges=exchanges, **fields)
 
 
 def last(size):
@@ -28,6 +28,11 @@ def test_a_ring_adds_its_time_to_the_step():
     assert [each.exact_seconds for each in predictions] == [1, 3, 4, 4.5]
     assert [each.compressed_seconds for each in predictions] == [1, 1.02, 1.03, 1.035]
     assert predictions[2].exact_speed == 1
+
+
+def test_other_calls_cost_nothing_on_one_board():
+    predictions = predict(step_of([last(0)], other_calls=0.25), LINK)
+    assert [each.exact_speed for each in predictions] == [1, 1.6, 3.2, 6.4]
 
 
 @pytest.mark.parametrize(("lead", "seconds"), [(0.6, 1.1), (0.2, 1.4), (0, 1.6)])

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,30 +11,28 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytorch_mpi import settings
-from pytorch_mpi.torch.gradients import loss_scale, sizes
+from pytorch_mpi.torch.gradients import discarding, loss_scale, sizes
 from pytorch_mpi.torch.gradients.compressor import Compressor
 from pytorch_mpi.torch.patches import patching
 from pytorch_mpi.torch.patches.patching import Patch, untraced
 
 _register_hook = dist._register_comm_hook
 _EXACT = "gradients are not compressed, since "
+_FOR_LBFGS = "LBFGS works out curvature from their differences, and needs them exact."
 # By the model's reducer.
 _compressors: WeakKeyDictionary[Any, Compressor] = WeakKeyDictionary()
 _said: set[str] = set()
+_has_lbfgs = False
 
 
 def is_compressed(model: Any) -> bool:
     return model.reducer in _compressors
 
 
-def attach(model: Any, is_on_our_backend: bool) -> None:
+def attach(model: Any, dense: Sequence[torch.Tensor], is_on_our_backend: bool) -> None:
+    prepare()
     if reason := _find_obstacle(model, is_on_our_backend):
         return _say(_EXACT + reason)
-    embeddings = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-    sparse = {
-        each.weight for each in model.modules() if isinstance(each, embeddings) and each.sparse
-    }
-    dense = [each for each in model._module_parameters if each.requires_grad and each not in sparse]
     width = settings.gradient_rank() or sizes.choose_width(dense)
     matrices = [each for each in dense if sizes.is_factored(each, width)]
     if not matrices:
@@ -42,7 +41,6 @@ def attach(model: Any, is_on_our_backend: bool) -> None:
     # Not through the model, which would then put it into its copies and pickles.
     _register_hook(model.reducer, compressor, Compressor.reduce)
     _compressors[model.reducer] = compressor
-    _patch_ddp()
     whole = sum(each.nbytes for each in dense)
     sent = sum(sizes.sent_bytes(each, width) for each in dense)
     memory = sum(each.nbytes + 4 * width * max(sizes.as_matrix(each)) for each in matrices)
@@ -54,24 +52,28 @@ def attach(model: Any, is_on_our_backend: bool) -> None:
 
 @functools.cache
 def prepare() -> None:
-    """`scaler.scale(model(x))` looks that method up before the model's first forward pass."""
+    """Before any forward pass: `scaler.scale(model(x))` looks that method up first."""
     loss_scale.follow()
-    _notice_other_training()
+    register_optimizer_step_pre_hook(untraced(_before_step))
+    _patch_ddp()
 
 
-def _notice_other_training() -> None:
-    """Whatever has reached an optimizer's step without a DDP model does without one."""
-
-    @untraced
-    def before_step(*_: object) -> None:
-        if not _said:
-            _say(
-                f"{_EXACT}this program trains without DistributedDataParallel, as FSDP and "
-                "DeepSpeed do. There, set PYTORCH_MPI_COMPRESSION=int8, train a LoRA adapter, or "
-                "take a larger batch for each step."
-            )
-
-    register_optimizer_step_pre_hook(before_step)
+def _before_step(optimizer: Any, *_: object) -> None:
+    global _has_lbfgs
+    if isinstance(optimizer, torch.optim.LBFGS):
+        _has_lbfgs = True
+        while _compressors:
+            _compressors.popitem()[1].give_way(None)
+        _say(_EXACT + _FOR_LBFGS)
+    for compressor in _compressors.values():
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        discarding.notice_step(parameters, compressor.matrices)
+    if not _said:  # No DDP model has run.
+        _say(
+            f"{_EXACT}this program trains without DistributedDataParallel, as FSDP and "
+            "DeepSpeed do. There, set PYTORCH_MPI_COMPRESSION=int8, train a LoRA adapter, or "
+            "take a larger batch for each step."
+        )
 
 
 def _find_obstacle(model: Any, is_on_our_backend: bool) -> str | None:
@@ -82,6 +84,8 @@ def _find_obstacle(model: Any, is_on_our_backend: bool) -> str | None:
             "another backend carries this model. Use `run --backend mpi`, or set "
             "PYTORCH_MPI_REPLACES=nccl,gloo."
         )
+    if _has_lbfgs:
+        return _FOR_LBFGS
     if model._delay_all_reduce_all_params:
         return "all are in delay_all_reduce_named_params. Leave that out."
     if model._get_ddp_logging_data().get("comm_hook"):
@@ -91,12 +95,13 @@ def _find_obstacle(model: Any, is_on_our_backend: bool) -> str | None:
     return None
 
 
-@functools.cache
 def _patch_ddp() -> None:
     ddp = torch.nn.parallel.DistributedDataParallel
     shadow = ddp._match_all_reduce_for_bwd_pass
 
     def shadow_backward_pass(model: Any) -> Any:
+        if not model._lazy_init_ran:  # This rank has had no input at all.
+            model._lazy_init()
         if not (compressor := _compressors.get(model.reducer)):
             return shadow(model)
         compressor.has_joined = True

@@ -16,19 +16,17 @@ class Compressor:
     def __init__(self, model: Any, parameters: Sequence[torch.Tensor], width: int) -> None:
         self._model, self._group = weakref.ref(model), model.process_group
         # By parameter, since DDP rearranges its buckets after the first step.
-        self._matrices = {
-            each: Matrix(sizes.as_matrix(each), width, each.detach())
-            for each in parameters
-            if sizes.is_factored(each, width)
+        self.matrices = {
+            each: Matrix(sizes.as_matrix(each), width, each.detach()) for each in parameters
         }
         self._exchanges: list[Exchange] = []
         # Whether this rank has run out of inputs under Join, and only answers the others.
         self.has_joined = False
         self._successor: Callable[[Any], Any] | None = None
 
-    def give_way(self, hook: Callable[[Any], Any]) -> None:
-        """DDP takes one hook in its life, and the program's own may come after ours."""
-        self._successor, self._matrices = hook, {}
+    def give_way(self, hook: Callable[[Any], Any] | None) -> None:
+        """DDP takes one hook in its life, so ours stays. Without a successor, it is exact."""
+        self._successor, self.matrices = hook, {}
 
     @untraced
     def reduce(self, bucket: Any) -> Any:
@@ -36,7 +34,7 @@ class Compressor:
             return self._successor(bucket)
         if bucket.index() == 0:  # A backward pass may have failed half-way.
             self._exchanges = []
-        matrices = [self._matrices.get(each) for each in bucket.parameters()]
+        matrices = [self.matrices.get(each) for each in bucket.parameters()]
         with plainly(bucket.buffer().device):
             scale, is_working = loss_scale.current(), not self.has_joined
             exchange = Exchange(self._group, bucket, matrices, scale, is_working=is_working)

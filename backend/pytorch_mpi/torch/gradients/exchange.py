@@ -1,6 +1,7 @@
 """Averages one bucket of one step over the ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,24 @@ def plainly(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _on_own_stream(device: torch.device) -> Iterator[None]:
+    """A callback gets any of 32 streams, each of which would keep its own cache of memory."""
+    if device.type != "cuda":
+        yield
+        return
+    given, own = torch.cuda.current_stream(device), _stream_of(device)
+    own.wait_stream(given)
+    with torch.cuda.stream(own):
+        yield
+    given.wait_stream(own)
+
+
+@functools.cache
+def _stream_of(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
 class Exchange:
     """Making it starts the exact average of the tensors that travel whole."""
 
@@ -34,16 +53,21 @@ class Exchange:
         self._group, self._scale, self._buffer = group, scale, bucket.buffer()
         self._owner, device = bucket.index() % group.size(), self._buffer.device
         parts = list(zip(matrices, _split(bucket), strict=True))
-        self._whole = [values for matrix, values in parts if not matrix]
+        self._whole = [values for matrix, values in parts if not (matrix or values.is_sparse)]
         self._factored = [(matrix, values.view(matrix.shape)) for matrix, values in parts if matrix]
-        # A last value counts the ranks that still have inputs.
-        count = torch.full((1,), is_working, dtype=self._buffer.dtype, device=device)
-        self._exact = count if self._buffer.is_sparse else torch.cat([*self._whole, count])
-        self._exact[:-1].div_(group.size())
+        # The padding gives each rank an equal slice, and counts the ranks that still have inputs.
+        self._length = sum(map(len, self._whole))
+        padding = (group.size() - self._length % group.size(),)
+        count = torch.full(padding, is_working, dtype=self._buffer.dtype, device=device)
+        self._exact = torch.cat([*self._whole, count])
+        self._exact[: self._length].div_(group.size())
         sparse = [self._buffer.div_(group.size())] if self._buffer.is_sparse else []
-        self._sums = [
-            dist.all_reduce(t, group=group, async_op=True) for t in (*sparse, self._exact)
-        ]
+        self._sums = [dist.all_reduce(each, group=group, async_op=True) for each in sparse]
+        # A small all-reduce would save a delay by sending all of it to every rank.
+        slices = list(self._exact.chunk(group.size()))
+        own = torch.empty_like(slices[0])
+        self._sums.append(dist.reduce_scatter(own, slices, group=group, async_op=True))
+        self._sums.append(dist.all_gather(slices, own, group, async_op=True))
         self._in_background: Any = None
         self._norms = self._bases = torch.empty(0, dtype=torch.float32, device=device)
         self._means: Callable[[], torch.Tensor] | None = None
@@ -53,7 +77,7 @@ class Exchange:
         def run(summed: Any) -> list[torch.Tensor]:
             """What it makes leaves through its future, which keeps that memory from reuse."""
             summed.value()
-            with plainly(self._buffer.device):
+            with plainly(self._buffer.device), _on_own_stream(self._buffer.device):
                 factoring = Factoring(self._group, self._owner, self._factored, self._scale)
                 return [factoring.norms, factoring.bases, factoring.conclude()]
 
@@ -85,8 +109,8 @@ class Exchange:
 
     def finish(self, used: Sequence[bool], gain: float, *, is_kept: bool) -> None:
         """Unless the step `is_kept`, it leaves no trace, since the program will skip it."""
-        if self._whole and not self._buffer.is_sparse:
-            averages = self._exact[:-1].split([len(each) for each in self._whole])
+        if self._whole:
+            averages = self._exact[: self._length].split([len(each) for each in self._whole])
             torch._foreach_copy_(self._whole, averages)
         if self._means:
             bases = self._bases.split([min(matrix.shape) for matrix, _ in self._factored])

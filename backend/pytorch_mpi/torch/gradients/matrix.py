@@ -19,6 +19,9 @@ class Matrix:
         self._error = like.new_zeros(shape)
         # The loss scale under which that error was left.
         self._scale: torch.Tensor | float = 1.0
+        # Both as of the last step, in a program that has been seen to discard gradients.
+        self._committed: tuple[torch.Tensor, torch.Tensor | float] | None = None
+        self._is_pending = False
         # The same on every rank, and not from the program's own generator.
         start = torch.Generator("cpu").manual_seed(0)
         guess = torch.randn(max(shape), width, generator=start, dtype=torch.float32, device="cpu")
@@ -39,17 +42,36 @@ class Matrix:
         return self._upright(gradient.float()) @ basis
 
     def subtract(self, gradient: torch.Tensor, basis: torch.Tensor, sent: torch.Tensor) -> None:
-        factors = (each.to(gradient.dtype) for each in self._in_order(sent, basis))
-        gradient.addmm_(*factors, alpha=-1)
+        factors = self._in_order(sent, basis)
+        if gradient.dtype == torch.float32:
+            gradient.addmm_(*factors, alpha=-1)
+        else:  # A coefficient can overflow float16 where no gradient does.
+            gradient.sub_(torch.mm(*factors))
 
     def keep_error(self, rest: torch.Tensor, scale: torch.Tensor | float) -> None:
-        self._error.copy_(rest)
-        self._scale = scale
+        torch.nan_to_num(rest, 0, 0, 0, out=self._error)
+        self._scale, self._is_pending = scale, True
+
+    def commit(self) -> None:
+        """An optimizer has applied the gradients that have left this error."""
+        if self._committed and self._is_pending:
+            self._committed = self._committed[0].copy_(self._error), self._scale
+        self._is_pending = False
+
+    def roll_back(self) -> None:
+        """The program has cleared its gradients. The first time, the committed error is lost."""
+        if self._is_pending:
+            self._committed = self._committed or (torch.zeros_like(self._error), 1.0)
+            error, self._scale = self._committed
+            self._error.copy_(error)
+            self._is_pending = False
 
     def keep_guess(self, coefficients: torch.Tensor) -> None:
-        """A column of zeros would never find a direction again."""
-        norms = coefficients.square().sum(0).sqrt()
-        self._guess = torch.where(norms > 0, coefficients / norms, self._guess)
+        """Unless they are unmixed, the next sketch's rounding drowns all weaker directions."""
+        guess = _mix(coefficients)
+        norms = guess.square().sum(0).sqrt()
+        # A column of zeros would never find a direction again.
+        self._guess = torch.where(norms > 0, guess / norms, self._guess)
 
     def restore(self, gradient: torch.Tensor, basis: torch.Tensor, mean: torch.Tensor) -> None:
         if gradient.dtype == torch.float32:
@@ -70,11 +92,17 @@ class Matrix:
 def find_bases(sketches: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return them one below the other. A sketch with a NaN gives a basis of NaNs."""
     bases = torch.cat([torch.linalg.qr(each).Q + 0 * each.sum() for each in sketches])
-    # Hartley's transform spreads the strongest direction over all columns, for finer rounding.
-    width = bases.shape[1]
-    index = torch.arange(width, dtype=bases.dtype, device=bases.device)
+    # A row without a gradient, such as an embedding's padding, must not move.
+    bases *= torch.cat(list(sketches)).any(1, keepdim=True)
+    return _mix(bases)
+
+
+def _mix(factor: torch.Tensor) -> torch.Tensor:
+    """Spread the strongest direction over all columns, by Hartley's transform. It undoes itself."""
+    width = factor.shape[1]
+    index = torch.arange(width, dtype=factor.dtype, device=factor.device)
     angles = index.outer(index) * (2 * torch.pi / width)
-    return bases @ ((angles.cos() + angles.sin()) / width**0.5)
+    return factor @ ((angles.cos() + angles.sin()) / width**0.5)
 
 
 def _norm(values: torch.Tensor) -> torch.Tensor:

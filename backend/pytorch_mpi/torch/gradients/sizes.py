@@ -9,7 +9,7 @@ from pytorch_mpi.torch.gradients.packing import row_bytes
 
 _MOST_WIDTH, _LEAST_WIDTH = 48, 8
 # A narrow model gets thinner factors, until it sends so many times fewer bytes.
-_LEAST_RATIO = 21
+_LEAST_RATIO = 22
 # Its matrices do not shrink further than this to make up for tensors that travel whole.
 _MOST_RATIO_OF_MATRICES = 64
 

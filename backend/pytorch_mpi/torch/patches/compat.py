@@ -60,9 +60,10 @@ def install() -> None:
     # Registered this early, it runs after the program's own handlers, which may still communicate.
     atexit.register(_prepare_for_exit)
     if os.environ.get(settings.TIME_STEPS):
-        from torch.optim.optimizer import register_optimizer_step_post_hook
+        from torch.optim import optimizer
 
-        register_optimizer_step_post_hook(patching.untraced(_time_step))
+        optimizer.register_optimizer_step_pre_hook(functools.partial(_tell_meter, "before_step"))
+        optimizer.register_optimizer_step_post_hook(functools.partial(_tell_meter, "after_step"))
 
 
 def _patches() -> Iterator[Patch]:
@@ -95,10 +96,11 @@ def _patches() -> Iterator[Patch]:
     yield from ddp.patches()
 
 
-def _time_step(optimizer: object, *_: object) -> None:
+@patching.untraced
+def _tell_meter(event: str, optimizer: object, *_: object) -> None:
     from pytorch_mpi.torch.steps import meter
 
-    meter.the_meter().after_step(optimizer)
+    meter.tell(event, optimizer)
 
 
 def _prepare_for_exit() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _C10D = "distributed.distributed_c10d"
+_DDP = "nn.parallel.DistributedDataParallel"
 # Each attribute of `torch`, with the parameters that our wrappers take by name.
 _NEEDED = {
     f"{_C10D}._check_valid_timeout": "",
@@ -26,8 +27,12 @@ _NEEDED = {
     "distributed.ProcessGroup._end_coalescing": "",
     "distributed.ProcessGroup._get_backend": "",
     "distributed.ProcessGroup._get_sequence_number_for_group": "",
-    "nn.parallel.DistributedDataParallel._lazy_init": "self",
-    "nn.parallel.DistributedDataParallel.register_comm_hook": "self state hook",
+    "distributed._register_comm_hook": "",
+    f"{_DDP}._ddp_init_helper": "self parameters expect_sparse_gradient",
+    f"{_DDP}._lazy_init": "self",
+    f"{_DDP}._match_all_reduce_for_bwd_pass": "",
+    f"{_DDP}.register_comm_hook": "self state hook",
+    "_C._current_graph_task_id": "",
     "_C._distributed_c10d.Backend.Options": "",
     "_C._get_accelerator": "",
     "_C.Future.add_done_callback": "",

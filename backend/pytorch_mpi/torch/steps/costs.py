@@ -22,7 +22,7 @@ _SAMPLE_LENGTH = 1 << 18
 
 class Cost(NamedTuple):
     bytes: int
-    compressed_bytes: int
+    factored_bytes: int
     compressing_seconds: float
 
 

@@ -1,0 +1,29 @@
+"""Takes back the error of gradients that the program clears without a step, as a GAN does."""
+
+import functools
+import weakref
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from pytorch_mpi.torch.gradients.matrix import Matrix
+
+_watched: weakref.WeakSet[Matrix] = weakref.WeakSet()
+
+
+def notice_step(
+    parameters: Iterable[torch.Tensor], matrices: Mapping[torch.Tensor, Matrix]
+) -> None:
+    """Only what an optimizer is seen to own is watched, since a program may step without one."""
+    for parameter in parameters:
+        if matrix := matrices.get(parameter):
+            matrix.commit()
+            if matrix not in _watched and parameter.requires_grad:
+                _watched.add(matrix)
+                hook = functools.partial(_before_gradient, parameter, weakref.ref(matrix))
+                weakref.finalize(matrix, parameter.register_hook(hook).remove)
+
+
+def _before_gradient(parameter: torch.Tensor, watched: weakref.ref[Matrix], _: object) -> None:
+    if not torch.compiler.is_compiling() and parameter.grad is None and (matrix := watched()):
+        matrix.roll_back()
