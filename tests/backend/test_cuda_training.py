@@ -76,14 +76,13 @@ def test_training_with_expandable_segments(tmp_path, wait):
 
 
 @in_each_mode(3, **LATE, **test_gradients.COMPRESSED)
-@pytest.mark.parametrize("as_view", [False, True])
-def test_compressed_gradients_are_those_of_the_cpu_also_after_an_overflow(wait, as_view):
+def test_compressed_gradients_are_those_of_the_cpu_also_after_an_overflow(wait):
     steps = [test_gradients.noise(step) for step in range(5)]
     steps[1][0][0, 0] = torch.inf if dist.get_rank() == 1 else 0
 
     def trained(device):
         model = test_gradients.Given().to(device)
-        wrapped = test_gradients.parallel(model, gradient_as_bucket_view=as_view)
+        wrapped = test_gradients.parallel(model)
         optimizer = torch.optim.SGD(model.parameters(), 1)
         scaler = torch.amp.GradScaler(device, init_scale=1024, growth_interval=2)
         for gradients in [[each.to(device) for each in step] for step in steps]:

@@ -84,6 +84,7 @@ def test_two_models_and_late_layers_count_whatever_else_the_program_does(tmp_pat
                 for _ in range(2):
                     model(torch.ones(2, 1000, requires_grad=True)).sum().backward()
                 optimizer.step()
+            time.sleep(step < 3)  # The median is then a later one.
         models[0].load_state_dict(models[1].state_dict())
     """
     report, _ = jobs.report_of(
