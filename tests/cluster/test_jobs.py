@@ -60,7 +60,7 @@ def test_a_detached_job_outlives_its_login_and_is_watched_and_stopped_from_anoth
         await_line(following, "tick 1")
         wait_until(lambda: (job_of(node1, "a")["ranks"][0]["seconds_in_calls"] or 0) > 1.5, 60)
         wait_until(lambda: job_of(node1, "a")["ranks"][2]["memory_bytes"] > 400e6, 60)
-    job = job_of(node1, "1")
+        job = job_of(node1, "1")
     assert (job["state"], job["hosts"], job["restarts"]) == (
         "running",
         ["node1", "node2", "node3"],

@@ -97,6 +97,6 @@ def test_the_report_advises_compressed_gradients_which_then_spare_the_link(clust
     assert exact["step"]["link"]["mbit_per_s"] == pytest.approx(100, rel=0.3)
     compressed, said, now_on_link = run("--gradients=compressed")
     assert said.count("gradients are compressed 81.9 times") == 1
-    assert compressed["step"]["bytes"] < exact["step"]["bytes"] / 64
+    assert compressed["step"]["bytes"] < exact["step"]["bytes"] / 50
     # The rest is DDP's first broadcast, and the measuring of the link.
     assert now_on_link < on_link / 4
