@@ -6,14 +6,14 @@ MPIFORGE_TEST_PREFIX names an environment to use instead, which saves the build 
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+import environments
 import pytest
 from testbed import Testbed
 
-from mpiforge.base import conda, files
+from mpiforge.base import files
 
 _PROGRAMS = (
     "ip",
@@ -76,13 +76,9 @@ def prefix(request, scratch):
 
 
 def install(prefix, with_deepspeed, with_trainer):
-    package = "deepspeed" if with_deepspeed else "pytorch-mpi"
-    subprocess.run([sys.executable, "-m", "mpiforge", "build", package], check=True)
-    channel = Path(os.environ.get("MPIFORGE_CHANNEL", "channel")).resolve().as_uri()
-    specs = [package, "mpi4py", "pip", *["transformers 5.*"] * (with_deepspeed or with_trainer)]
+    specs = ["mpi4py", *["transformers 5.*"] * (with_deepspeed or with_trainer)]
     specs += ["peft", "accelerate"] * with_trainer
-    packages = conda.solve(specs, [channel, "conda-forge"], conda.this_platform(), {})
-    conda.install(packages, prefix, conda.this_platform())
+    environments.create(prefix, "deepspeed" if with_deepspeed else "pytorch-mpi", specs)
     python = prefix / "bin/python"
     # conda-forge's needs a gRPC for the same Abseil as PyTorch's, and there is not always one.
     subprocess.run([python, "-m", "pip", "install", "--quiet", "tensorboard==2.*"], check=True)
@@ -93,14 +89,18 @@ def install(prefix, with_deepspeed, with_trainer):
 
 
 @pytest.fixture(scope="session")
-def testbed(request, scratch):
+def may_make_hosts():
     if os.geteuid() != 0:
         pytest.skip("the test hosts need root, for their namespaces and sshd")
     path = f"{os.environ['PATH']}:/usr/sbin"
     missing = [name for name in _PROGRAMS if not shutil.which(name, path=path)]
     if missing:
         pytest.fail(f"{', '.join(missing)} missing: run tests/cluster/install.sh", pytrace=False)
-    testbed = Testbed(scratch, request.getfixturevalue("prefix"))
+
+
+@pytest.fixture(scope="session")
+def testbed(may_make_hosts, scratch, prefix):
+    testbed = Testbed(scratch, prefix)
     yield testbed
     testbed.close()
 

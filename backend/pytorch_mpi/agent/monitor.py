@@ -165,7 +165,7 @@ def _follow(own: _Watch, connection: socket.socket, variables: object) -> None:
             return
         for message in messages:
             match message:
-                case Usage() | Step():
+                case Usage() | Step() | Event("ready"):
                     own.tell(message)
                 case Exit():
                     is_killed = message.status == 128 + signal.SIGKILL

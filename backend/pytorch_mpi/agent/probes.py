@@ -1,6 +1,7 @@
 """Tries and times a link: one agent sends zeros from the kinds of port that a job uses."""
 
 import socket
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +16,8 @@ _MPI_PORTS = range(1024, 2048)
 # More than a jumbo frame. The lines of a handshake would also pass a switch that drops those.
 _TRIAL_BYTES = 16 << 10
 _BLOCK_BYTES = 1 << 20
-_ENDLESS = b"+"
+_ENDLESS, _ECHO = b"+", b"="
+_ROUND_TRIPS = 31
 # Part of the time goes to TCP's slow start and a shaper's burst, and is not counted.
 _WARM_UP_SHARE = 0.25
 
@@ -46,7 +48,9 @@ def close() -> None:
 def send_zeros(caller: socket.socket) -> None:
     """The caller hangs up first, so that the port is free at once afterwards."""
     caller.sendall(bytes(_TRIAL_BYTES))
-    if caller.recv(1) == _ENDLESS:
+    while (asked := caller.recv(1)) == _ECHO:
+        caller.sendall(asked)
+    if asked == _ENDLESS:
         block = bytes(_BLOCK_BYTES)
         while True:
             caller.sendall(block)
@@ -77,6 +81,21 @@ def measure(endpoint: Endpoint, seconds: float) -> float:
         _receive(line, _WARM_UP_SHARE * seconds)
         return _receive(line, (1 - _WARM_UP_SHARE) * seconds)
     return 0
+
+
+@remote
+def time_round_trip(endpoint: Endpoint) -> float:
+    """Return the median in seconds, or the longest that we would wait if the stream fails."""
+    with suppress(OSError), listeners.connect(endpoint) as line, line.makefile("rb") as stream:
+        stream.read(_TRIAL_BYTES)
+        times = []
+        for _ in range(_ROUND_TRIPS):
+            started = time.monotonic()
+            line.sendall(_ECHO)
+            stream.read(1)
+            times.append(time.monotonic() - started)
+        return statistics.median(times)
+    return listeners.CONNECT_SECONDS
 
 
 def _receive(line: socket.socket, seconds: float) -> float:

@@ -14,10 +14,11 @@ from pytorch_mpi.cluster import hosts
 from pytorch_mpi.errors import CommandError, InputError, excerpt
 
 NAME = "pytorch-mpi.toml"
-# The current folder's file may be a stranger's. These send secrets, overwrite or share files.
-ONLY_THE_USERS = ("env", "share", "overwrite", "environment", "model", "report_json")
+# The current folder's file may be a stranger's. These send secrets, overwrite or share files, or
+# open a server to the network.
+ONLY_THE_USERS = ("env", "share", "overwrite", "environment", "model", "report_json", "host")
 # These would change what a command line means.
-NO_DEFAULTS = ("help", "no_config", "dry_run", "json", "module", "words", "paths", "gpu")
+NO_DEFAULTS = ("help", "no_config", "dry_run", "json", "module", "words", "paths", "gpu", "served")
 _MOST_BYTES = 64 << 10
 
 Commands = Mapping[str, argparse.ArgumentParser]

@@ -2,18 +2,20 @@
 
 import argparse
 import ipaddress
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from pytorch_mpi import settings, version
 from pytorch_mpi.bench import options as bench_options
-from pytorch_mpi.cli import commands, defaults, file_commands, job_commands, running
+from pytorch_mpi.cli import commands, defaults, file_commands, job_commands, running, serving
 from pytorch_mpi.cluster.host import checked_number
 from pytorch_mpi.cluster.protocol import LEAST_LOST_AFTER_SECONDS
 from pytorch_mpi.errors import InputError, excerpt
 from pytorch_mpi.history import registry
 from pytorch_mpi.jobs.supervisor import Limits
+from pytorch_mpi.serving.options import port_number
 
 Parser = argparse.ArgumentParser
 T = TypeVar("T")
@@ -26,11 +28,26 @@ _JOB = "its name or its number"
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser, configurable = make_parser()
     # A broken file is in the way neither of --help nor of `stop`.
-    chosen = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    chosen = _parse(parser, words)
     if (name := chosen.command.__name__) not in configurable or chosen.no_config:
         return chosen
     configurable[name].set_defaults(**defaults.read(configurable).get(name, {}))
-    return parser.parse_args(arguments)
+    return _parse(parser, words)
+
+
+def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
+    if words[:1] != [serving.serve.__name__]:
+        return parser.parse_args(words)
+    chosen, others = parser.parse_known_args(words)
+    # We do not know which of vLLM's options take a value.
+    if others and words.index(others[0], 1) < words.index(chosen.served, 1):
+        raise InputError(
+            "an option that may be vLLM's comes before the model",
+            "Name the model first: pytorch-mpi serve MODEL --max-model-len 4096",
+        )
+    chosen.others = others
+    return chosen
 
 
 def make_parser() -> tuple[Parser, defaults.Commands]:
@@ -59,20 +76,24 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
 
     run = add(running.run)
     _add_launch_options(run, "the hosts' slots, or else one for each GPU")
-    run.add_argument(
-        "--backend",
-        type=str.lower,
-        choices=("mpi",),
-        help="carry the job on the mpi backend, whichever the script names",
-    )
+    _add_backend(run, "the script")
     run.add_argument(
         "--gradients",
         type=str.lower,
         choices=settings.GRADIENTS_CHOICES,
         help="how DistributedDataParallel sends them (default: exact)",
     )
+    _add_file_options(run)
     _add_long_job_options(run)
-    _add_terminal_options(run)
+    _add_report_options(run)
+    _add_terminal_options(run, "the job has started", "script")
+    run.add_argument(
+        "--stdin",
+        type=_at_least(0),
+        default=0,
+        metavar="RANK",
+        help="give this rank the input, as for pdb (default: 0)",
+    )
     run.add_argument("-m", "--module", action="store_true", help="run SCRIPT as `python -m` does")
     run.add_argument(
         "words",
@@ -80,6 +101,22 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
         metavar="SCRIPT...",
         help="a Python script or any other command, and its arguments",
     )
+
+    serve = add(serving.serve)
+    serve.add_argument(
+        "served", type=_not_empty, metavar="MODEL", help="a Hugging Face model, or its folder"
+    )
+    serve.add_argument(
+        "--host",
+        type=_not_empty,
+        metavar="ADDRESS",
+        help="to listen on; 0.0.0.0 opens the server to all networks (default: 127.0.0.1)",
+    )
+    serve.add_argument("--port", type=_checked(port_number), help="default: 8000")
+    _add_launch_options(serve, "the hosts' slots, or else one for each GPU", "the split")
+    _add_backend(serve, "vLLM")
+    _add_long_job_options(serve)
+    _add_terminal_options(serve, "the server answers", "model")
 
     sync = add(file_commands.sync)
     sync.add_argument(
@@ -95,7 +132,7 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
         action="append",
         default=[],
         type=_not_empty,
-        metavar="NAME",
+        metavar="NAME[@REVISION]",
         help="copy this Hugging Face model, which is downloaded here if need be; repeatable",
     )
     sync.add_argument(
@@ -150,7 +187,16 @@ def make_parser() -> tuple[Parser, defaults.Commands]:
     return parser, configurable
 
 
-def _add_long_job_options(run: Parser) -> None:
+def _add_backend(parser: Parser, program: str) -> None:
+    parser.add_argument(
+        "--backend",
+        type=str.lower,
+        choices=("mpi",),
+        help=f"carry the job on the mpi backend, whichever {program} names",
+    )
+
+
+def _add_file_options(run: Parser) -> None:
     run.add_argument("--sync", action=_SWITCH, help="first copy this folder to the hosts")
     run.add_argument(
         "--share",
@@ -160,6 +206,9 @@ def _add_long_job_options(run: Parser) -> None:
         metavar="FOLDER",
         help="all hosts see this machine's folder at that path while the job runs; repeatable",
     )
+
+
+def _add_long_job_options(run: Parser) -> None:
     run.add_argument(
         "--max-restarts",
         type=_at_least(0),
@@ -187,6 +236,9 @@ def _add_long_job_options(run: Parser) -> None:
         metavar="SECONDS",
         help="how long ranks that handle SIGTERM or Ctrl-C get to save (default: %(default)s)",
     )
+
+
+def _add_report_options(run: Parser) -> None:
     run.add_argument(
         "--report",
         action=_SWITCH,
@@ -201,23 +253,14 @@ def _add_long_job_options(run: Parser) -> None:
     )
 
 
-def _add_terminal_options(run: Parser) -> None:
-    run.add_argument(
-        "--detach", action=_SWITCH, help="return once the job has started, and leave it running"
-    )
+def _add_terminal_options(run: Parser, up: str, source_of_name: str) -> None:
+    run.add_argument("--detach", action=_SWITCH, help=f"return once {up}, and leave it running")
     run.add_argument(
         "--name",
         type=_checked(registry.checked_name),
-        help="for `jobs`, `logs` and `stop` (default: the script's)",
+        help=f"for `jobs`, `logs` and `stop` (default: the {source_of_name}'s)",
     )
     run.add_argument("--tag-output", action=_SWITCH, help="put the rank before each line")
-    run.add_argument(
-        "--stdin",
-        type=_at_least(0),
-        default=0,
-        metavar="RANK",
-        help="give this rank the input, as for pdb (default: 0)",
-    )
 
 
 def _add_hostfile(parser: Parser) -> None:
@@ -251,7 +294,9 @@ def _add_cluster_options(parser: Parser) -> None:
     )
 
 
-def _add_launch_options(parser: Parser, default_ranks: str) -> None:
+def _add_launch_options(
+    parser: Parser, default_ranks: str, printed: str = "the mpirun command"
+) -> None:
     parser.add_argument(
         "-n",
         "-np",
@@ -261,7 +306,7 @@ def _add_launch_options(parser: Parser, default_ranks: str) -> None:
         help=f"the number of ranks in all (default: {default_ranks})",
     )
     _add_cluster_options(parser)
-    parser.add_argument("--dry-run", action="store_true", help="print the mpirun command")
+    parser.add_argument("--dry-run", action="store_true", help=f"print {printed}")
 
 
 def _checked(check: Callable[[str], T]) -> Callable[[str], T]:

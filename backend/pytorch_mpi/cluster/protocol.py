@@ -23,6 +23,8 @@ CABLES_VARIABLE = "PYTORCH_MPI_CABLES"
 ADDRESS_VARIABLE = "PYTORCH_MPI_ADDRESS"
 # Set if ranks are to tell their agents where their time goes.
 REPORT_VARIABLE = "PYTORCH_MPI_REPORT"
+# Set if the program leaves its rank to a process that it starts, as vLLM does.
+CHILD_IS_RANK_VARIABLE = "PYTORCH_MPI_CHILD_IS_RANK"
 # What torchrun, mpirun and srun call the same things.
 RANK_VARIABLES = (
     ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"),
@@ -72,3 +74,8 @@ def agent_socket(job: str) -> str:
 def stopping_socket(job: str) -> str:
     """The agent binds it once the job has been told to stop."""
     return f"{agent_socket(job)}-stopping"
+
+
+def is_stopping(job: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(stopping_socket(job)) == 0

@@ -32,7 +32,9 @@ class Answer(Record):
 class Event(Record):
     """Of a connection, an agent or a rank. Every release must understand the first two."""
 
-    kind: Literal["login", "hello", "working", "mounted", "joined", "ended", "stopped", "closed"]
+    kind: Literal[
+        "login", "hello", "working", "mounted", "joined", "ready", "ended", "stopped", "closed"
+    ]
     # An exit status, with "hello" the agent's protocol, or with "joined" the rank.
     number: int | None = None
 
@@ -129,6 +131,14 @@ class Memory(Record):
     rank: int
     bytes: int
     peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Pool(Record):
+    """A host's main memory or a GPU's, in bytes."""
+
+    free: int
+    total: int
 
 
 @dataclass(frozen=True)

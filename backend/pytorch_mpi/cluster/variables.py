@@ -11,7 +11,7 @@ from pytorch_mpi.errors import InputError
 _OF_A_JOB = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|NODE_RANK|MASTER_(ADDR|PORT)"
     r"|(TORCHELASTIC|SLURMD?|SRUN|PBS|PMIX?|PRTE|OPAL)_.*|OMPI_(?!MCA_).*"
-    r"|PYTORCH_MPI_(JOB|PLACEMENT|LINKS|CABLES|ADDRESS|REPORT|CLAIMED_RANK)"
+    r"|PYTORCH_MPI_(JOB|PLACEMENT|LINKS|CABLES|ADDRESS|REPORT|CLAIMED_RANK|CHILD_IS_RANK)"
 )
 # Over ssh, each host's login sets these. Slurm starts no login shell, and passes ours on instead.
 _OF_A_LOGIN = re.compile(r"PATH|LD_LIBRARY_PATH|HOME|USER|LOGNAME|SHELL|TMPDIR")

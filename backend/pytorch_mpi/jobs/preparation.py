@@ -52,6 +52,8 @@ class Job:
     # For a restart, the hosts that ran the last attempt, and the files that attempts have written.
     ran_on: frozenset[str] = frozenset()
     outputs: set[str] = field(default_factory=set)
+    # Gets the layout and the variables, and returns further ones. Only agents pass those on.
+    plan: Callable[[Layout, Mapping[str, str]], Mapping[str, str]] = lambda *_: {}
 
     def given_also(self, more: Mapping[str, str]) -> "Job":
         return replace(self, variables={**self.variables, **more}, given=self.given.union(more))
@@ -146,7 +148,8 @@ def _lay_out(
     words = command_line.for_ranks(
         launcher, chosen, job.program.command, os.environ, exports, job.stdin_rank
     )
-    return Launch(findings, chosen, words, job.variables, settings, mounts)
+    planned = {**job.variables, **job.plan(chosen, job.variables)}
+    return Launch(findings, chosen, words, planned, settings, mounts)
 
 
 def explain_secrets(chosen: Layout, sent: Mapping[str, str]) -> str | None:

@@ -48,6 +48,8 @@ class Outcome:
     status: int = 1
     timed_out: bool = False
     has_started: bool = False
+    # Whether a server takes requests.
+    is_ready: bool = False
     was_interrupted: bool = False
     was_out_of_time: bool = False
     # Until the ranks of hosts that could not be reached have ended too.
@@ -199,6 +201,8 @@ def _relay(node: Node, supervisor: Supervisor, outcome: Outcome, printer: Printe
             case Exit(rank, _, peak):
                 outcome.note_memory(rank, 0, peak)
                 outcome.exits[rank] = message
+            case Event("ready"):
+                outcome.is_ready = True
             case _:
                 supervisor.hear(node.name, message)
 

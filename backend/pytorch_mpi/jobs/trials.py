@@ -80,9 +80,18 @@ def _add_links(plain: Layout, rejected: Sequence[Ends], options: NetworkOptions)
 
 def measure(link: Link, receivers: Sequence[Node], seconds: float) -> dict[Node, float]:
     """Return the Mb/s that each gets, all at once, from the node before it on the link."""
-    order, ports = list(link.ends), _listen([link.ends])
-    senders = {node: link.ends[order[order.index(node) - 1]].address for node in receivers}
-    return ask({node: probes.measure(ports[senders[node]][-1], seconds) for node in receivers})
+    ports = _listen_in_ring(link)
+    return ask({node: probes.measure(ports[node], seconds) for node in receivers})
+
+
+def time_round_trips(link: Link) -> dict[Node, float]:
+    """Return the seconds from each to the node before it on the link, and back."""
+    return ask({node: probes.time_round_trip(port) for node, port in _listen_in_ring(link).items()})
+
+
+def _listen_in_ring(link: Link) -> dict[Node, Endpoint]:
+    ends, ports = list(link.ends.values()), _listen([link.ends])
+    return {node: ports[ends[index - 1].address][-1] for index, node in enumerate(link.ends)}
 
 
 def _select(working: list[Link], nodes: int) -> list[Link]:

@@ -129,9 +129,9 @@ def _run(command: list[str]) -> int:
 
 def _stay_while_others_save(agent: socket.socket, job: str) -> None:
     """mpirun would take this rank's end for a failure, and kill them."""
-    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        probe.connect(protocol.stopping_socket(job))
-        agent.recv(1)
+    with suppress(OSError):
+        if protocol.is_stopping(job):
+            agent.recv(1)
 
 
 def _exit_as(status: int) -> None:
@@ -154,6 +154,8 @@ def main() -> None:
             _print_to_agent(agent)
         for torchruns, mpiruns, _ in protocol.RANK_VARIABLES:
             os.environ[torchruns] = os.environ[mpiruns]
+        # setproctitle would overwrite the variable by which the agent finds the job's processes.
+        os.environ.setdefault("SPT_NOENV", "1")
         _activate_environment()
         _choose_interface(addresses.split(","))
         _check_placement(addresses.split(","))

@@ -100,7 +100,7 @@ def copy(hosts: Sequence[Host], request: Request, progress: Progress, say: Say) 
             sources.append(Originals(tree, reading) if is_needed else None)
         on_each(pool, there, serve)
     for visit in there:
-        if not all(map(models.is_where_ranks_look, of_models)):
+        if not (request.for_job or all(map(models.is_where_ranks_look, of_models))):
             cause = "its ranks will not look in this cache, since they do not get XDG_CACHE_HOME"
             remedy = f"Export HF_HUB_CACHE={shlex.quote(str(of_models[0].root))} for the job."
             visit.findings.append(Finding(visit.host.name, "files", cause, remedy, "warning"))

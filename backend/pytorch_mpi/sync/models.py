@@ -6,6 +6,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from pytorch_mpi.errors import CommandError, InputError, excerpt
 from pytorch_mpi.findings import sanitize
@@ -19,54 +20,112 @@ _NOT_FOR_PYTORCH = re.compile(
 _PICKLED = re.compile(r".*\.(bin|pth?|ckpt)(\.index\.json)?")
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)(\.\w+)")
 _SAFE = ".safetensors"
-_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_NAME = re.compile(
+    r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.-]*(/\w[\w.-]*)*))?", re.ASCII
+)
 _LISTING_SECONDS = 15
 
 
-def find(name: str, say: Callable[[str], None]) -> Tree:
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"{excerpt(name)} is no model's name",
-            "Write it as in distilbert/distilgpt2. Copy a folder with `pytorch-mpi sync PATH`.",
-        )
-    try:
-        import huggingface_hub as hub
-        from huggingface_hub.constants import HF_HUB_CACHE
-    except ImportError:
-        raise CommandError(
-            "--model needs huggingface_hub, which comes with transformers",
-            "Run `python -m pip install huggingface_hub`.",
-        ) from None
-    cache = Path(HF_HUB_CACHE).expanduser().absolute()
-    folder = cache / f"models--{name.replace('/', '--')}"
-    # The library raises the errors of whichever HTTP client its release uses.
-    try:
-        listing = hub.model_info(name, files_metadata=True, timeout=_LISTING_SECONDS)
-    except Exception as error:
-        # Without the hub, the copy that is here will do.
-        if not has_all_weights([each for each in _files_of(folder) if "/snapshots/" in each]):
-            raise _cannot_download(name, error) from None
+class _Source(NamedTuple):
+    name: str
+    revision: str
+    cache: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.cache / f"models--{self.name.replace('/', '--')}"
+
+    @property
+    def snapshot(self) -> Path:
+        """A revision that is no branch or tag is a commit."""
+        reference = self.folder / "refs" / self.revision
+        commit = reference.read_text().strip() if reference.is_file() else self.revision
+        return self.folder / "snapshots" / commit
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    return f"{name}@{revision}" if revision else name
+
+
+def find(wanted: str, say: Callable[[str], None]) -> Tree:
+    source = _locate(wanted)
+    name, _, cache = source
+    if not (listing := _ask_hub(source)):
         say(f"the hub did not give {name}, so the copy in this machine's cache is taken")
-        return _tree(cache, folder)
-    sizes = {each.rfilename: each.size or 0 for each in listing.siblings or ()}
-    wanted = choose_files(list(sizes))
-    if not any(map(_is_weights, wanted)):
-        raise CommandError(
-            f"{name} has no weights for PyTorch",
-            "Download the files that you need, and copy them with `pytorch-mpi sync PATH`.",
-        )
-    lacking = (each for each in wanted if not (folder / f"snapshots/{listing.sha}/{each}").exists())
+        return _tree(source)
+    commit, sizes = listing
+    lacking = (
+        each for each in sizes if not (source.folder / f"snapshots/{commit}/{each}").exists()
+    )
     cache.mkdir(parents=True, exist_ok=True)
     if (needed := sum(sizes[each] for each in lacking)) > (free := shutil.disk_usage(cache).free):
         raise CommandError(
             f"{name} needs {needed / 1e6:,.0f} MB in {cache}, and {free / 1e6:,.0f} MB are free",
             "Make room, or export HF_HOME with a folder on another disk.",
         )
+    _download(source, list(sizes))
+    return _tree(source)
+
+
+def preview(wanted: str, file: str) -> tuple[Path, dict[str, int]]:
+    """Download only that file. Return the model's folder, and the sizes of all its files."""
+    source = _locate(wanted)
+    if not (listing := _ask_hub(source)):
+        found = (path for path in source.snapshot.iterdir() if path.is_file())
+        return source.snapshot, {path.name: path.stat().st_size for path in found}
+    commit, sizes = listing
+    # By its commit, so that the branch still leads to a whole copy, if it does.
+    _download(source._replace(revision=commit), [file])
+    return source._replace(revision=commit).snapshot, sizes
+
+
+def _locate(wanted: str) -> _Source:
+    if not (parts := _NAME.fullmatch(wanted)):
+        raise InputError(
+            f"{excerpt(wanted)} is neither a folder nor a model's name",
+            "Write a name as in distilbert/distilgpt2, or check the folder's path.",
+        )
     try:
-        hub.snapshot_download(name, allow_patterns=wanted)
+        from huggingface_hub.constants import HF_HUB_CACHE
+    except ImportError:
+        raise CommandError(
+            "a model's name needs huggingface_hub, which comes with transformers and with vLLM",
+            "Run `python -m pip install huggingface_hub`.",
+        ) from None
+    cache = Path(HF_HUB_CACHE).expanduser().absolute()
+    return _Source(parts["name"], parts["revision"] or "main", cache)
+
+
+def _ask_hub(source: _Source) -> tuple[str, dict[str, int]] | None:
+    """Return the commit and the sizes of PyTorch's files, or None if the copy here has to do."""
+    import huggingface_hub as hub
+
+    # The library raises the errors of whichever HTTP client its release uses.
+    try:
+        listing = hub.model_info(
+            source.name, revision=source.revision, files_metadata=True, timeout=_LISTING_SECONDS
+        )
     except Exception as error:
-        raise _cannot_download(name, error) from None
-    return _tree(cache, folder)
+        if has_all_weights([each for each in _files_of(source) if "/snapshots/" in each]):
+            return None
+        raise _cannot_download(source.name, error) from None
+    sizes = {each.rfilename: each.size or 0 for each in listing.siblings or ()}
+    wanted = choose_files(list(sizes))
+    if not any(map(is_weights, wanted)):
+        raise CommandError(
+            f"{source.name} has no weights for PyTorch",
+            "Download the files that you need, and copy them with `pytorch-mpi sync PATH`.",
+        )
+    return listing.sha, {name: sizes[name] for name in wanted}
+
+
+def _download(source: _Source, files: list[str]) -> None:
+    import huggingface_hub as hub
+
+    try:
+        hub.snapshot_download(source.name, revision=source.revision, allow_patterns=files)
+    except Exception as error:
+        raise _cannot_download(source.name, error) from None
 
 
 def choose_files(names: Sequence[str]) -> list[str]:
@@ -83,7 +142,7 @@ def has_all_weights(names: Collection[str]) -> bool:
     """An interrupted download leaves some of a model's shards."""
     shards = Counter((m[1], int(m[2]), m[3]) for m in map(_SHARD.fullmatch, names) if m)
     is_whole = all(count == total for (_, total, _), count in shards.items())
-    return is_whole and any(_is_weights(n) and not n.endswith(".json") for n in names)
+    return is_whole and any(is_weights(n) and not n.endswith(".json") for n in names)
 
 
 def is_where_ranks_look(tree: Tree) -> bool:
@@ -92,21 +151,20 @@ def is_where_ranks_look(tree: Tree) -> bool:
     return is_named or tree.root == Path.home() / ".cache/huggingface/hub"
 
 
-def _is_weights(name: str) -> bool:
+def is_weights(name: str) -> bool:
     return name.endswith(_SAFE) or bool(_PICKLED.fullmatch(name))
 
 
-def _files_of(folder: Path) -> Iterator[str]:
-    """Those of the main branch, with the notes on which files it lacks."""
-    if (branch := folder / "refs/main").is_file():
-        commit = branch.read_text().strip()
-        places = (folder.glob(f"{each}/{commit}/**/*") for each in ("snapshots", ".no_exist"))
-        yield str(branch)
-        yield from (str(path) for found in places for path in found if path.is_file())
+def _files_of(source: _Source) -> Iterator[str]:
+    """Those of its revision, with the notes on which files that lacks."""
+    folder, commit = source.folder, source.snapshot.name
+    places = [folder.glob(f"{each}/{commit}/**/*") for each in ("snapshots", ".no_exist")]
+    for found in ([folder / "refs" / source.revision], *places):
+        yield from (str(path) for path in found if path.is_file())
 
 
-def _tree(cache: Path, folder: Path) -> Tree:
-    paths = list(_files_of(folder))
+def _tree(source: _Source) -> Tree:
+    cache, paths = source.cache, list(_files_of(source))
     # A snapshot's files are links to blobs, which may be links again.
     for path in map(Path, paths):
         if path.is_symlink():

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from pytorch_mpi.cluster import protocol
 from pytorch_mpi.torch import origin, world
 
 
@@ -33,6 +34,20 @@ def for_default_group(call: Mapping[str, Any], *, is_replacement: bool) -> tuple
     here = world.join(timeout, call["world_size"])
     _compare_numbers(here, call["rank"], call["world_size"], is_replacement)
     return here, here.open_store(timeout) if store is None else store
+
+
+def take_parents_rank(call: dict[str, Any]) -> None:
+    """Start MPI as the rank that mpirun started, if the launcher says that this child is to.
+
+    Whichever backend carries the group then gets our store, since PyTorch's would listen on every
+    network.
+    """
+    if protocol.CHILD_IS_RANK_VARIABLE in os.environ:
+        timeout = call["timeout"] or dist.default_pg_timeout
+        # A short time-out is meant for calls, and the hosts may start minutes apart.
+        here = world.join(max(timeout, dist.default_pg_timeout), call["world_size"])
+        if call["store"] is None:
+            call.update(store=here.open_store(timeout), init_method=None)
 
 
 def for_later_group(timeout: timedelta, *, is_replacement: bool) -> None:

@@ -1,1 +1,1 @@
-"""What the agent takes from its host's ranks while they run."""
+"""What this host has for ranks, and what the agent takes from them while they run."""

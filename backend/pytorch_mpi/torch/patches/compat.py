@@ -121,6 +121,7 @@ def _init_process_group(proceed: Proceed, call: Arguments) -> Any:
         attaching.prepare()
     if call["timeout"] is not None:
         dist.distributed_c10d._check_valid_timeout(call["timeout"])
+    joining.take_parents_rank(call)
     if replacement.names_nccl(call["backend"]):
         nccl_agreement.for_default_group(call)
     carrier = replacement.translate(call["backend"])

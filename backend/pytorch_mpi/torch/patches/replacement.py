@@ -81,7 +81,7 @@ def announce_other(backend: str | None) -> None:
     """Whoever has used `pytorch-mpi run` would otherwise believe that MPI carries the job."""
     if "PYTORCH_MPI_JOB" in os.environ and settings.replaces() != frozenset():
         names = " and ".join(f'"{name}"' for *_, name in _parts(backend))
-        remedy = "For the mpi backend, use `run --backend mpi`."
+        remedy = "For the mpi backend, add `--backend mpi`."
         sys.stderr.write(f"pytorch-mpi: {names} carries this job. {remedy}\n")
 
 

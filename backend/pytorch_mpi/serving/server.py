@@ -1,0 +1,103 @@
+"""The program of each rank. It runs one node of vLLM, whose worker becomes the rank for MPI."""
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+from pytorch_mpi.agent import machine
+from pytorch_mpi.cluster import protocol
+from pytorch_mpi.cluster.records import Event
+from pytorch_mpi.torch import agent_link
+
+# The address and each rank's arguments, as JSON. Other users could read a key on a command line.
+ARGUMENTS_VARIABLE = "PYTORCH_MPI_VLLM_ARGUMENTS"
+_POLLING_SECONDS = 0.5
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    # Of a Unix socket, which vLLM then takes instead.
+    path: str | None
+
+    def open(self) -> tuple[socket.socket, str | tuple[str, int]]:
+        if self.path:
+            return socket.socket(socket.AF_UNIX), self.path
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        return socket.socket(family), (self.host, self.port)
+
+
+def main() -> None:
+    address, arguments = json.loads(os.environ.pop(ARGUMENTS_VARIABLE))
+    rank, size = agent_link.rank_and_size()
+    # Without it, vLLM takes the address of the default route, which may be the Wi-Fi's.
+    os.environ["VLLM_HOST_IP"] = os.environ[protocol.ADDRESS_VARIABLE]
+    _keep_own_gpu()
+    if rank == 0:
+        _require_free(Address(*address))
+        threading.Thread(target=_tell_when_ready, args=[Address(*address)], daemon=True).start()
+    model, *options = arguments[rank]
+    sys.argv = ["vllm", "serve", model, *_place_in_job(rank, size), *options]
+    try:
+        from vllm.entrypoints.cli.main import main as vllm
+
+        vllm()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    # vLLM reports success also when it has shut down because a worker died.
+    if not protocol.is_stopping(os.environ[protocol.JOB_VARIABLE]):
+        sys.exit(f"pytorch-mpi: error: vLLM has ended on {socket.gethostname()}, unasked")
+
+
+def _place_in_job(rank: int, size: int) -> list[str]:
+    if size == 1:
+        return []
+    return [
+        f"--nnodes={size}",
+        f"--node-rank={rank}",
+        f"--master-addr={os.environ['MASTER_ADDR']}",
+        f"--master-port={os.environ['MASTER_PORT']}",
+        *["--headless"] * (rank > 0),
+    ]
+
+
+def _keep_own_gpu() -> None:
+    """Each node of vLLM takes the first that it sees."""
+    if (count := machine.count_gpus()) > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        index = int(os.environ["LOCAL_RANK"]) % count
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[index] if visible else str(index)
+
+
+def _require_free(address: Address) -> None:
+    trial, place = address.open()
+    try:
+        with trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if not address.path:
+                trial.bind(place)
+    except (OSError, UnicodeError) as error:
+        sys.exit(
+            f"pytorch-mpi: error: {socket.gethostname()} cannot listen on port {address.port} of "
+            f"{address.host}: {error}\n  Stop the server that has it, or give another --port or "
+            "--host."
+        )
+
+
+def _tell_when_ready(address: Address) -> None:
+    """vLLM binds its port at once, and listens there only when the model has been loaded."""
+    while True:
+        time.sleep(_POLLING_SECONDS)
+        trial, place = address.open()
+        with suppress(OSError), trial:
+            trial.connect(place)
+            return agent_link.send(Event("ready"))
