@@ -49,11 +49,15 @@ LATER = """
 """
 
 
-def run_on_boards(folder, boards, launcher, source):
+def as_board(folder):
     (folder / "etc").mkdir()
     (folder / "etc/nv_tegra_release").touch()
     (folder / "as-board").write_text(AS_BOARD)
-    program = ["sh", folder / "as-board", sys.executable, jobs.write_script(folder, REPORT, source)]
+    return ["sh", folder / "as-board"]
+
+
+def run_on_boards(folder, boards, launcher, source):
+    program = [*as_board(folder), sys.executable, jobs.write_script(folder, REPORT, source)]
     port, variables = free_port(), cuda_jobs.variables("host", LD_LIBRARY_PATH=stand_in.NVML)
     variables |= {"BOARDS": boards}
     if launcher == "mpirun":

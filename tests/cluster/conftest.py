@@ -1,6 +1,7 @@
 """Builds the stack and installs it once. Each of pytest's workers gets test hosts of its own.
 
 MPIFORGE_TEST_PREFIX names an environment to use instead, which saves the build and the install.
+MPIFORGE_TEST_VLLM_PREFIX does so for the tests with vLLM, and is made if it is missing.
 """
 
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import environments
 import pytest
+import vllm_servers
 from testbed import Testbed
 
 from mpiforge.base import files
@@ -103,6 +105,26 @@ def testbed(may_make_hosts, scratch, prefix):
     testbed = Testbed(scratch, prefix)
     yield testbed
     testbed.close()
+
+
+@pytest.fixture(scope="session")
+def vllm_testbed(may_make_hosts, scratch):
+    """Its environment has vLLM, and node1 has the model as an earlier download would leave it."""
+    prefix = Path(os.environ.get("MPIFORGE_TEST_VLLM_PREFIX", scratch / "vllm-env"))
+    if not prefix.exists():
+        environments.create_with_vllm(prefix)
+    (folder := scratch / "vllm-hosts").mkdir(mode=0o755)
+    testbed = Testbed(folder, prefix)
+    environments.download_model(testbed, vllm_servers.MODEL)
+    yield testbed
+    testbed.close()
+
+
+@pytest.fixture
+def boards(vllm_testbed):
+    yield vllm_testbed
+    for each in vllm_testbed.hosts:
+        each.reset()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Makes the conda environments that the test hosts share."""
+"""Makes the conda environments that the test hosts share, and gets them models."""
 
 import os
 import shutil
@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import vllm_releases
+from testbed import HOME, succeeded
 
 from mpiforge.base import conda
 
@@ -32,3 +33,16 @@ def create_with_vllm(prefix):
     (renamed / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
     # The test user cannot write bytecode, so every rank would compile PyTorch's again.
     subprocess.run([python, "-m", "compileall", "-qq", "-j2", record.parent], check=False)
+
+
+def download_model(testbed, name):
+    """The test hosts reach no hub, so node1 gets the model as an earlier job would have left it."""
+    folder, cache = testbed.scratch / "huggingface", f"{HOME}/.cache/huggingface"
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    code = f"import huggingface_hub as h; h.snapshot_download({name!r}, allow_patterns={files})"
+    env = os.environ | {"HF_HUB_CACHE": str(folder / "hub")}
+    subprocess.run([testbed.prefix / "bin/python", "-c", code], env=env, check=True)
+    node1 = testbed.hosts[0]
+    succeeded(node1.run("mkdir", "-p", ".cache"))
+    node1.as_root(f"cp -a {folder} {cache}; chown -hR {testbed.user} {cache}")
+    shutil.rmtree(folder)

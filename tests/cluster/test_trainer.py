@@ -1,10 +1,8 @@
 """transformers' Trainer resumes from its own checkpoints, on hosts that share no disk."""
 
-import os
 import re
-import shutil
-import subprocess
 
+import environments
 import pytest
 from testbed import HOME, succeeded, wait_until
 from training import python
@@ -61,19 +59,11 @@ def test_a_stop_and_a_lost_disk_change_no_weight(cluster, node1):
 
 
 @pytest.fixture
-def downloaded(cluster, node1):
-    """The test hosts reach no hub, so node1 gets the model as an earlier job would have left it."""
-    folder, cache = cluster.scratch / "huggingface", ".cache/huggingface"
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    code = f"import huggingface_hub as h; h.snapshot_download({MODEL!r}, allow_patterns={files})"
-    env = os.environ | {"HF_HUB_CACHE": str(folder / "hub")}
-    subprocess.run([cluster.prefix / "bin/python", "-c", code], env=env, check=True)
-    succeeded(node1.run("mkdir", "-p", ".cache"))
-    node1.as_root(f"cp -a {folder} {HOME}/{cache}; chown -hR {cluster.user} {HOME}/{cache}")
-    shutil.rmtree(folder)
+def downloaded(cluster):
+    environments.download_model(cluster, MODEL)
     yield
     for host in cluster.hosts:
-        host.as_root(f"rm -rf {HOME}/{cache}")
+        host.as_root(f"rm -rf {HOME}/.cache/huggingface")
 
 
 def test_the_example_finds_a_synced_model_and_saves_when_it_is_stopped(cluster, node1, downloaded):

@@ -158,6 +158,17 @@ class Host:
         lines = Path(f"/proc/{self.pid}/mounts").read_text().splitlines()
         return [line.split()[1].replace(r"\040", " ") for line in lines if "fuse.sshfs" in line]
 
+    def with_memory(self, gigabytes):
+        """So much is free, of twice as much, as far as /proc/meminfo tells."""
+        sizes = {"MemTotal": 2 * gigabytes, "MemFree": gigabytes, "MemAvailable": gigabytes}
+        edits = "; ".join(
+            f"s/^{n}:.*/{n}: {size * 1e9 / 1024:.0f} kB/" for n, size in sizes.items()
+        )
+        mount = (
+            f"sed '{edits}' /proc/meminfo >/run/meminfo; mount --bind /run/meminfo /proc/meminfo"
+        )
+        return self.changed(mount, "umount --lazy /proc/meminfo")
+
     def small_disk(self, path, size):
         mount = f"mkdir -p {path}; mount -t tmpfs -o size={size},uid={self._user} tmpfs {path}"
         return self.changed(mount, f"umount --lazy {path}")
@@ -196,6 +207,33 @@ class Testbed:
             host.as_root(f"ip address add {subnet}.{number}/24 dev {link}; ip link set {link} up")
         for number, host in enumerate(self.hosts, start=1):
             wait_until(lambda: "state UP" in host.as_root(f"ip link show {name}{number}"))  # noqa: B023
+
+    @contextmanager
+    def delayed_network(self, subnet, microseconds, rate):
+        """A further switch, through which a packet takes so long from host to host."""
+        program, source = self.scratch / "delay_line", HERE.parent / "backend/delay_line.cpp"
+        subprocess.run(["c++", "-std=c++17", "-O2", "-o", program, source], check=True)
+        taps = [f"{end}{number}" for number in self._numbers for end in ("port", "far")]
+        enter = ["nsenter", f"--target={self._switch.pid}", "--net"]
+        line = subprocess.Popen([*enter, program, str(microseconds // 2), *taps])
+        shaper = f"root tbf rate {rate} burst 70kb limit"
+        try:
+            wait_until(lambda: taps[-1] in self.on_switch("ip link"))
+            self.on_switch("ip link add far up type bridge")
+            for number, host in enumerate(self.hosts, start=1):
+                self.on_switch(
+                    f"ip link set port{number} master far up; ip link set far{number} netns "
+                    f"{host.pid}; tc qdisc add dev port{number} {shaper} 128kb"
+                )
+                host.as_root(
+                    f"ip address add {subnet}.{number}/24 dev far{number};"
+                    f"ip link set far{number} up; tc qdisc add dev far{number} {shaper} 4mb"
+                )
+            yield
+        finally:
+            line.terminate()
+            line.wait()
+            self.on_switch("ip link delete far")
 
     def remove_network(self, name):
         self.on_switch(f"for link in {name}{{1,2,3,}}; do ip link delete $link; done")

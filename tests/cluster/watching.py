@@ -47,8 +47,8 @@ def assert_ends(cluster, job, since, seconds):
 class Log:
     """Takes a job's stdout and stderr as they come, with the time of each line."""
 
-    def __init__(self, host, *arguments):
-        self.job, self.lines = start(host, *arguments, stderr=subprocess.STDOUT), []
+    def __init__(self, host, *arguments, env=None):
+        self.job, self.lines = start(host, *arguments, env=env, stderr=subprocess.STDOUT), []
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

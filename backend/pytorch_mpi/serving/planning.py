@@ -20,8 +20,10 @@ KEY_VARIABLE = "VLLM_API_KEY"
 
 # The main memory of vLLM's own processes. Rank 0 also has the API server and the scheduler.
 _PROCESS_BYTES, _HEAD_PROCESS_BYTES = 1.2e9, 1.8e9
-# A GPU with memory of its own holds only CUDA's context of that.
+# For CUDA's context and libraries, in whichever memory the GPU has.
 _CONTEXT_BYTES = 0.8e9
+# Of all memory, which is about what vLLM takes by default.
+_MOST_SHARE = 0.9
 # For activations, and for the keys and values of a short request.
 _WORKING_BYTES = 0.3e9
 # In bytes a second, by the data sheets of an Orin NX, of a Thor or a DGX Spark, and by a guess.
@@ -85,14 +87,14 @@ def find_address(options: Options) -> Address:
     return Address(options.host or "127.0.0.1", options.port or 8000, options.uds)
 
 
-def _own_bytes(rank: int, share: Share) -> float:
-    if not share.is_main_memory:
-        return _CONTEXT_BYTES
-    return _HEAD_PROCESS_BYTES if rank == 0 else _PROCESS_BYTES
+def _usable_bytes(rank: int, share: Share) -> float:
+    processes = _HEAD_PROCESS_BYTES if rank == 0 else _PROCESS_BYTES
+    left = share.free - processes * share.is_main_memory - _CONTEXT_BYTES * share.is_on_gpu
+    return min(left, _MOST_SHARE * share.total)
 
 
 def _describe_rank(rank: int, share: Share, options: Options) -> Rank:
-    room = share.free - _own_bytes(rank, share) - _WORKING_BYTES
+    room = _usable_bytes(rank, share) - _WORKING_BYTES
     if options.gpu_memory_utilization:
         room = min(share.free, options.gpu_memory_utilization * share.total)
     if not share.is_main_memory:
@@ -148,8 +150,8 @@ def _for_memory(
     """vLLM's own default is most of all memory, which a board that has a desktop does not have."""
     if options.gpu_memory_utilization:
         return []
-    usable = share.free - _own_bytes(rank, share)
-    words = [f"--gpu-memory-utilization={min(usable / share.total, 0.92):.4f}"]
+    usable = _usable_bytes(rank, share)
+    words = [f"--gpu-memory-utilization={usable / share.total:.4f}"]
     if share.is_on_gpu or options.kv_cache_memory_bytes:
         return words
     # On the CPU, vLLM fills its cache with zeros, so that it takes all of it from the start.

@@ -100,6 +100,7 @@ def test_an_empty_word_does_not_mean_the_current_folder(capsys, words):
         pytest.param("#" * 70_000, "cannot read .*64 KiB", id="large"),
         ('env = ["HF_TOKEN"]', "the key 'env' cannot be set in the current folder's file"),
         ('[run]\nShare = "."', "the key 'run.Share' cannot be set"),
+        ('[serve]\nhost = "0.0.0.0"', "the key 'serve.host' cannot be set"),
         ("overwrite = true", "the key 'overwrite' cannot be set"),
         ('report_json = "~/.bashrc"', "the key 'report_json' cannot be set"),
     ],
@@ -115,7 +116,7 @@ def test_a_mistake_is_named_with_its_key_and_stops_no_stop(home, capsys, text, m
 def test_each_option_is_known_to_be_safe_in_a_strangers_file_or_is_kept_from_it():
     """A new option fails this, until someone has decided."""
     safe = """hostfile network transport ranks backend sync max_restarts min_hosts lost_after grace
-        report report_link gradients
+        report report_link gradients port
         detach name tag_output stdin timeout operations dtypes sizes device samples"""
     _, commands = parser.make_parser()
     options = {action.dest for command in commands.values() for action in command._actions}

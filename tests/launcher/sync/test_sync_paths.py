@@ -78,7 +78,7 @@ def test_data_behind_a_link_arrives_and_outlasts_a_sync_of_the_folder(site, rule
         ("sync absent", "this machine has no"),
         ("sync ../home", "holds your whole home folder"),
         ("sync ../home/.ssh/id", "is not for copying"),
-        ("sync --model a/../b", "is no model's name"),
+        ("sync --model a/../b", "nor a model's name"),
         ("sync loop", "this machine has no"),
         ("collect absent", "no host has 'absent'"),
         ("collect /", "holds your whole home folder"),

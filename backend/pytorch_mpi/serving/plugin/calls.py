@@ -116,7 +116,7 @@ class Calls:
         input_split_sizes: list[int],
         stream: Stream = None,
     ) -> None:
-        # vLLM may pass buffers with rows to spare.
+        # With NCCL, a buffer may have rows to spare.
         received = output_tensor[: sum(output_split_sizes)]
         sent = input_tensor[: sum(input_split_sizes)]
         with _on(stream):
