@@ -49,8 +49,8 @@ def mean_noise(step, ranks=range(3), **options):
     return [torch.stack(each).mean(0) for each in zip(*by_rank, strict=True)]
 
 
-def reduced(model, gradients, scale=lambda loss: loss):
-    model.zero_grad()
+def reduced(model, gradients, scale=lambda loss: loss, *, set_to_none=True):
+    model.zero_grad(set_to_none)
     scale(model(*gradients)).backward()
     return [each.grad if each.grad is None else each.grad.clone() for each in model.parameters()]
 
@@ -217,7 +217,8 @@ def test_float16_gradients_near_their_limit_leave_all_steps_finite():
 
 
 @three
-def test_gradients_that_are_cleared_without_a_step_do_not_come_back():
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_that_are_cleared_without_a_step_do_not_come_back(set_to_none):
     """A GAN's discriminator gets such gradients from the generator's loss."""
     source = torch.Generator().manual_seed(0)
     kept, discarded = (
@@ -228,9 +229,9 @@ def test_gradients_that_are_cleared_without_a_step_do_not_come_back():
     optimizer = torch.optim.SGD(model.parameters(), 1 / 60)
     with mock.patch.dict(os.environ, PYTORCH_MPI_GRADIENT_RANK="8"):
         for _ in range(60):
-            reduced(model, [kept])
+            reduced(model, [kept], set_to_none=set_to_none)
             optimizer.step()
-            reduced(model, [discarded])
+            reduced(model, [discarded], set_to_none=set_to_none)
     assert error(-model.module.weights[0].detach(), kept) < 0.08
 
 

@@ -43,7 +43,7 @@ def run(folder, vllm, board, program, wait="host"):
     variables["PYTHONPATH"] = ":".join(map(str, [variables["PYTHONPATH"], PROGRAM.parent, *vllm]))
     variables |= {"BOARDS": ",".join([board] * 3), "MASTER_PORT": free_port()}
     variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": 1, "HF_HUB_OFFLINE": 1}
-    variables |= {"VLLM_CACHE_ROOT": folder, "PYTORCH_MPI_LOG": 1}
+    variables |= {"VLLM_CACHE_ROOT": folder, "PYTORCH_MPI_LOG": 1, "NCCL_SOCKET_IFNAME": "lo"}
     command = [*jobs.mpirun(3), *as_board(folder), sys.executable, *program]
     outcome = jobs.finish(jobs.start(command, **variables))
     return re.findall(r"(?m)^@ (.*?) *$", outcome.stdout), outcome
@@ -72,7 +72,8 @@ def test_vllm_keeps_nccl_where_that_works(tmp_path, vllm):
     from vllm.plugins import load_general_plugins
     load_general_plugins()
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "RANK": os.environ["OMPI_COMM_WORLD_RANK"]}
-    dist.init_process_group("nccl", world_size=3)
+    # Without this option, the group would connect as it is made.
+    dist.init_process_group("nccl", world_size=3, enable_reconfigure=True)
     say("@", current_platform.get_device_communicator_cls(), "VLLM_DISABLE_PYNCCL" in os.environ)
     """
     said, outcome = run(tmp_path, vllm, "thor", [jobs.write_script(tmp_path, source)])

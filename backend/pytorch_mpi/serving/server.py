@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from typing import NamedTuple
 
 from pytorch_mpi.agent import machine
@@ -39,6 +40,7 @@ def main() -> None:
     # Without it, vLLM takes the address of the default route, which may be the Wi-Fi's.
     os.environ["VLLM_HOST_IP"] = os.environ[protocol.ADDRESS_VARIABLE]
     _keep_own_gpu()
+    _start_resource_tracker()
     if rank == 0:
         _require_free(Address(*address))
         threading.Thread(target=_tell_when_ready, args=[Address(*address)], daemon=True).start()
@@ -76,6 +78,18 @@ def _keep_own_gpu() -> None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
         index = int(os.environ["LOCAL_RANK"]) % count
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[index] if visible else str(index)
+
+
+def _start_resource_tracker() -> None:
+    """Outside our process group and without the job's mark, so that it is not killed with us.
+
+    It then removes vLLM's shared memory, of which each restart would otherwise leave more behind.
+    """
+    group, job = os.getpgrp(), os.environ.pop(protocol.JOB_VARIABLE)
+    os.setpgid(0, 0)
+    resource_tracker.ensure_running()
+    os.setpgid(0, group)
+    os.environ[protocol.JOB_VARIABLE] = job
 
 
 def _require_free(address: Address) -> None:

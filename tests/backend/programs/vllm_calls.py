@@ -207,7 +207,9 @@ def with_tensor_parallelism():
         comm = Noting(of_experts.device_communicator, asked)
         experts(comm)
         if hasattr(comm, "retire_device_collectives"):
-            experts(comm.retire_device_collectives())
+            # It is for kernels such as DeepEP's, which have a network of their own.
+            with pytest.raises(ValueError, match="requires fault-tolerant all2all"):
+                comm.retire_device_collectives()
     Noting(real, asked).destroy()
     public = {name for name, _ in inspect.getmembers(real, inspect.ismethod) if name[0] != "_"}
     return "unchecked:", *sorted(public - asked)

@@ -25,5 +25,8 @@ def notice_step(
 
 
 def _before_gradient(parameter: torch.Tensor, watched: weakref.ref[Matrix], _: object) -> None:
-    if not torch.compiler.is_compiling() and parameter.grad is None and (matrix := watched()):
+    if torch.compiler.is_compiling() or not (matrix := watched()) or not matrix.is_pending:
+        return
+    # Only a second exchange within one step gets here, and makes the host wait for the GPU.
+    if parameter.grad is None or not parameter.grad.any():
         matrix.roll_back()

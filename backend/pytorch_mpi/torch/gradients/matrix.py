@@ -21,7 +21,8 @@ class Matrix:
         self._scale: torch.Tensor | float = 1.0
         # Both as of the last step, in a program that has been seen to discard gradients.
         self._committed: tuple[torch.Tensor, torch.Tensor | float] | None = None
-        self._is_pending = False
+        # Whether the error is of gradients that no step has applied yet.
+        self.is_pending = False
         # The same on every rank, and not from the program's own generator.
         start = torch.Generator("cpu").manual_seed(0)
         guess = torch.randn(max(shape), width, generator=start, dtype=torch.float32, device="cpu")
@@ -50,21 +51,20 @@ class Matrix:
 
     def keep_error(self, rest: torch.Tensor, scale: torch.Tensor | float) -> None:
         torch.nan_to_num(rest, 0, 0, 0, out=self._error)
-        self._scale, self._is_pending = scale, True
+        self._scale, self.is_pending = scale, True
 
     def commit(self) -> None:
         """An optimizer has applied the gradients that have left this error."""
-        if self._committed and self._is_pending:
+        if self._committed and self.is_pending:
             self._committed = self._committed[0].copy_(self._error), self._scale
-        self._is_pending = False
+        self.is_pending = False
 
     def roll_back(self) -> None:
         """The program has cleared its gradients. The first time, the committed error is lost."""
-        if self._is_pending:
-            self._committed = self._committed or (torch.zeros_like(self._error), 1.0)
-            error, self._scale = self._committed
-            self._error.copy_(error)
-            self._is_pending = False
+        self._committed = self._committed or (torch.zeros_like(self._error), 1.0)
+        error, self._scale = self._committed
+        self._error.copy_(error)
+        self.is_pending = False
 
     def keep_guess(self, coefficients: torch.Tensor) -> None:
         """Unless they are unmixed, the next sketch's rounding drowns all weaker directions."""
