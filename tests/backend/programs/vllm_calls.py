@@ -17,7 +17,7 @@ from vllm.config import CUDAGraphMode, ParallelConfig, VllmConfig, set_current_v
 from vllm.distributed import parallel_state
 from vllm.plugins import load_general_plugins
 
-RANK, RANKS = int(os.environ["OMPI_COMM_WORLD_RANK"]), range(3)
+RANK, RANKS = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"]), range(3)
 AFTER, BEFORE = (RANK + 1) % 3, (RANK - 1) % 3
 SIZES = [[2, 2, 2], [1, 4, 2], [3, 0, 1]]
 TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64]
