@@ -3,6 +3,7 @@
 import json
 
 CONFIG = {
+    "model_type": "llama",
     "num_hidden_layers": 32,
     "hidden_size": 4096,
     "intermediate_size": 14336,

@@ -48,6 +48,18 @@ def test_a_host_without_vllm_is_told_where_its_board_gets_one(cluster, node1):
     assert "node2 0.32.0+cpu on the CPU, node3 0.36.0+cpu on the CPU" in serve(node1).stderr
 
 
+def test_an_address_that_the_first_host_cannot_take_is_refused(cluster, node1):
+    pretend_vllm(cluster.hosts)
+    with cluster.changing_all(lambda host: host.with_memory(20)):
+        for options, message in (
+            (["--port=2222"], "port 2222 of 127.0.0.1: Address already in use"),
+            (["--host=10.77.0.2"], "port 8000 of 10.77.0.2: Cannot assign requested address"),
+        ):
+            done = serve(node1, *options)
+            assert done.returncode == 1 and f"node1 cannot listen on {message}" in done.stderr
+    assert not any(host.path("llama").exists() for host in cluster.hosts[1:])
+
+
 @pytest.mark.alone
 def test_the_split_follows_the_measured_links(cluster, node1):
     pretend_vllm(cluster.hosts)

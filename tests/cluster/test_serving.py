@@ -6,6 +6,7 @@ import re
 import shlex
 import time
 
+import llama
 import pytest
 import vllm_servers
 from test_ports import listeners
@@ -182,3 +183,14 @@ def test_a_dead_engine_fails_the_job_and_a_key_stays_secret(boards, expected):
     node2.as_root(f"kill -KILL {last}")
     assert log.finish() != 0
     await_silence(boards)
+
+
+def test_a_configuration_that_leaves_out_transformers_defaults_is_understood(boards):
+    """Gemma 3 4B's is like this."""
+    node1 = boards.hosts[0]
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34}
+    config = {"model_type": "gemma3", "text_config": text, "torch_dtype": "bfloat16"}
+    (llama.write(node1.path("gemma")) / "config.json").write_text(json.dumps(config))
+    with boards.changing_all(lambda host: host.with_memory(20)):
+        done = succeeded(node1.pytorch_mpi("serve", "gemma", "--hostfile=hosts", "--dry-run"))
+    assert "since its 8 attention heads do not divide by 3" in done.stderr

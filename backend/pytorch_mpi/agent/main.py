@@ -6,7 +6,7 @@ import traceback
 from pytorch_mpi import version
 from pytorch_mpi.agent import calls, daemon, features, machine, monitor, probes, processes  # noqa: F401
 from pytorch_mpi.agent.files import inventory, mount_points  # noqa: F401
-from pytorch_mpi.agent.ranks import capacity  # noqa: F401
+from pytorch_mpi.agent.ranks import capacity, server_address  # noqa: F401
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.records import Event
 

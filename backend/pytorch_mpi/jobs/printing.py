@@ -37,7 +37,8 @@ class Printer:
     def _read(self, mpirun: IO[bytes]) -> None:
         with mpirun:
             for line in mpirun:
-                self.add(Chunk(None, STDERR, line))
+                # Its messages may end in a NUL, for which grep would take the log for binary.
+                self.add(Chunk(None, STDERR, line.replace(b"\0", b"")))
 
     def _print(self) -> None:
         for chunk, on_printed in iter(self._waiting.get, None):

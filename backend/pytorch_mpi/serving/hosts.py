@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pytorch_mpi.agent import packages
-from pytorch_mpi.agent.ranks import capacity
+from pytorch_mpi.agent.ranks import capacity, server_address
 from pytorch_mpi.cluster.node import Node, ask
 from pytorch_mpi.cluster.records import Pool
 from pytorch_mpi.errors import CommandError
@@ -55,6 +55,15 @@ def find_shares(layout: Layout, python_path: Sequence[str]) -> list[Share]:
             free = pool.free / taken.count(index)
             shares.append(Share(node, free, pool.total, on_gpu[node], pool is main))
     return shares
+
+
+def require_address(node: Node, address: server_address.Address) -> None:
+    if obstacle := ask({node: server_address.try_address(*address)})[node]:
+        place = address.path or f"port {address.port} of {address.host}"
+        raise CommandError(
+            f"{node.name} cannot listen on {sanitize(place)}: {obstacle}",
+            "Stop the server that is there, or give another --port, --host or --uds.",
+        )
 
 
 def measure_links(layout: Layout) -> Links:

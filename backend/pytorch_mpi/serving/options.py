@@ -13,12 +13,13 @@ from pytorch_mpi.findings import sanitize
 
 # These would start or place vLLM's processes in another way than `serve` does.
 _OURS = (
-    "--nnodes",
-    "--node-rank",
-    "--master-addr",
-    "--master-port",
-    "--headless",
-    "--distributed-executor-backend",
+    ["--nnodes"],
+    ["--node-rank", "-r"],
+    ["--master-addr"],
+    ["--master-port"],
+    ["--headless"],
+    ["--distributed-executor-backend"],
+    ["--prefill-context-parallel-size", "-pcp"],
 )
 _MOST_CONFIG_BYTES = 1 << 20
 
@@ -42,6 +43,7 @@ class Options:
     dtype: str | None = None
     quantization: str | None = None
     max_model_len: str | None = None
+    max_num_seqs: str | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: str | None = None
     cpu_offload_gb: float = 0
@@ -84,14 +86,15 @@ def _parse(words: Sequence[str]) -> Options:
     parser.add_argument("--pipeline-parallel-size", "-pp", type=_size)
     parser.add_argument("--quantization", "-q")
     parser.add_argument("--max-model-len")
+    parser.add_argument("--max-num-seqs")
     parser.add_argument("--gpu-memory-utilization", type=fraction)
     parser.add_argument("--kv-cache-memory-bytes")
     parser.add_argument("--cpu-offload-gb", type=float)
     parser.add_argument("--data-parallel-size", "-dp", type=_size, dest="copies")
-    for name in _OURS:
-        parser.add_argument(name, nargs="?", const="")
+    for names in _OURS:
+        parser.add_argument(*names, nargs="?", const="")
     found = vars(parser.parse_known_args(list(map(_with_dashes, words)))[0])
-    for name in _OURS:
+    for name, *_ in _OURS:
         if name[2:].replace("-", "_") in found:
             raise InputError(
                 f"`serve` starts vLLM's processes itself, and so cannot take {name}",

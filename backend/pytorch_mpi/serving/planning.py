@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from pytorch_mpi.agent.ranks.server_address import Address
 from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.errors import InputError, excerpt
 from pytorch_mpi.planning.layout import Layout
@@ -12,7 +13,7 @@ from pytorch_mpi.serving import hosts, split
 from pytorch_mpi.serving.hosts import Share
 from pytorch_mpi.serving.model import Model
 from pytorch_mpi.serving.options import Options
-from pytorch_mpi.serving.server import ARGUMENTS_VARIABLE, Address
+from pytorch_mpi.serving.server import ARGUMENTS_VARIABLE
 from pytorch_mpi.serving.split import Links, Rank, Split, Wishes
 
 PARTITION_VARIABLE = "VLLM_PP_LAYER_PARTITION"
@@ -21,15 +22,19 @@ KEY_VARIABLE = "VLLM_API_KEY"
 # The main memory of vLLM's own processes. Rank 0 also has the API server and the scheduler.
 _PROCESS_BYTES, _HEAD_PROCESS_BYTES = 1.2e9, 1.8e9
 # For CUDA's context and libraries, in whichever memory the GPU has.
-_CONTEXT_BYTES = 0.8e9
+_CONTEXT_BYTES = 1e9
 # Of all memory, which is about what vLLM takes by default.
 _MOST_SHARE = 0.9
 # For activations, and for the keys and values of a short request.
 _WORKING_BYTES = 0.3e9
+# A GPU also holds graphs, and several copies of the logits of all requests that may run at once.
+_GPU_WORKING_BYTES, _GPU_WORKING_SHARE = 0.7e9, 0.04
+# vLLM's own number of those, from 256 up, would take gigabytes that a small board lacks.
+_SMALL_BOARD_BYTES, _REQUESTS_AT_ONCE = 24e9, 16
 # In bytes a second, by the data sheets of an Orin NX, of a Thor or a DGX Spark, and by a guess.
 _JETSON_BANDWIDTH, _GPU_BANDWIDTH, _CPU_BANDWIDTH = 100e9, 270e9, 15e9
-# On the CPU, the cache holds so many requests of the full length, if it has the room.
-_CACHED_CONTEXTS = 16
+# A guess at what a Jetson's cores take to launch a layer's kernels one by one, in seconds.
+_JETSON_LAUNCHING = 1e-3
 
 
 class Planner:
@@ -61,10 +66,11 @@ class Planner:
         if self._said != (chosen, names):
             self._said = chosen, names
             self._say(_explain(chosen, reason, self._model, ranks))
+        hosts.require_address(head, find_address(options))
         arguments = [
             [
                 str(self._folder),
-                *_for_all(chosen, options),
+                *_for_all(chosen, shares, options),
                 *_for_memory(rank, share, chosen, self._model, options),
                 *options.words,
             ]
@@ -94,15 +100,17 @@ def _usable_bytes(rank: int, share: Share) -> float:
 
 
 def _describe_rank(rank: int, share: Share, options: Options) -> Rank:
-    room = _usable_bytes(rank, share) - _WORKING_BYTES
+    on_gpu = max(_GPU_WORKING_BYTES, _GPU_WORKING_SHARE * share.total)
+    room = _usable_bytes(rank, share) - (on_gpu if share.is_on_gpu else _WORKING_BYTES)
     if options.gpu_memory_utilization:
         room = min(share.free, options.gpu_memory_utilization * share.total)
     if not share.is_main_memory:
         room += options.cpu_offload_gb * (1 << 30)
     if not share.is_on_gpu:
         return Rank(share.node.name, room, _CPU_BANDWIDTH)
-    is_jetson = share.node.machine.is_jetson
-    return Rank(share.node.name, room, _JETSON_BANDWIDTH if is_jetson else _GPU_BANDWIDTH)
+    if share.node.machine.is_jetson:
+        return Rank(share.node.name, room, _JETSON_BANDWIDTH, _JETSON_LAUNCHING)
+    return Rank(share.node.name, room, _GPU_BANDWIDTH)
 
 
 def _read_partition(given: Mapping[str, str]) -> list[int] | None:
@@ -130,7 +138,7 @@ def _explain(chosen: Split, reason: str, model: Model, ranks: Sequence[Rank]) ->
     return "\n".join(lines)
 
 
-def _for_all(chosen: Split, options: Options) -> list[str]:
+def _for_all(chosen: Split, shares: Sequence[Share], options: Options) -> list[str]:
     """These come before the user's words, so that a list among those ends where it should."""
     address = find_address(options)
     settings = {
@@ -141,6 +149,8 @@ def _for_all(chosen: Split, options: Options) -> list[str]:
     }
     # vLLM would refuse to start if the cache cannot hold a request of the model's full length.
     settings |= {} if options.max_model_len else {"max-model-len": "auto"}
+    if not options.max_num_seqs and min(share.total for share in shares) < _SMALL_BOARD_BYTES:
+        settings["max-num-seqs"] = _REQUESTS_AT_ONCE
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
@@ -158,7 +168,7 @@ def _for_memory(
     heads = max(1, model.key_heads // chosen.tensor)
     per_token = 2 * chosen.layers_of(rank) * heads * model.head_width * model.number_bytes
     spare = usable - chosen.weights_of(rank, model)
-    cache = min(spare / 2, _CACHED_CONTEXTS * model.context * per_token)
+    cache = min(spare / 2, _REQUESTS_AT_ONCE * model.context * per_token)
     return [*words, f"--kv-cache-memory-bytes={cache:.0f}"]
 
 

@@ -7,11 +7,10 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
 from multiprocessing import resource_tracker
-from typing import NamedTuple
 
 from pytorch_mpi.agent import machine
+from pytorch_mpi.agent.ranks.server_address import Address
 from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.records import Event
 from pytorch_mpi.torch import agent_link
@@ -19,19 +18,6 @@ from pytorch_mpi.torch import agent_link
 # The address and each rank's arguments, as JSON. Other users could read a key on a command line.
 ARGUMENTS_VARIABLE = "PYTORCH_MPI_VLLM_ARGUMENTS"
 _POLLING_SECONDS = 0.5
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-    # Of a Unix socket, which vLLM then takes instead.
-    path: str | None
-
-    def open(self) -> tuple[socket.socket, str | tuple[str, int]]:
-        if self.path:
-            return socket.socket(socket.AF_UNIX), self.path
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        return socket.socket(family), (self.host, self.port)
 
 
 def main() -> None:
@@ -42,7 +28,7 @@ def main() -> None:
     _keep_own_gpu()
     _start_resource_tracker()
     if rank == 0:
-        _require_free(Address(*address))
+        Address(*address).claim().detach()
         threading.Thread(target=_tell_when_ready, args=[Address(*address)], daemon=True).start()
     model, *options = arguments[rank]
     sys.argv = ["vllm", "serve", model, *_place_in_job(rank, size), *options]
@@ -92,26 +78,7 @@ def _start_resource_tracker() -> None:
     os.environ[protocol.JOB_VARIABLE] = job
 
 
-def _require_free(address: Address) -> None:
-    trial, place = address.open()
-    try:
-        with trial:
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            if not address.path:
-                trial.bind(place)
-    except (OSError, UnicodeError) as error:
-        sys.exit(
-            f"pytorch-mpi: error: {socket.gethostname()} cannot listen on port {address.port} of "
-            f"{address.host}: {error}\n  Stop the server that has it, or give another --port or "
-            "--host."
-        )
-
-
 def _tell_when_ready(address: Address) -> None:
-    """vLLM binds its port at once, and listens there only when the model has been loaded."""
-    while True:
+    while not address.answers():
         time.sleep(_POLLING_SECONDS)
-        trial, place = address.open()
-        with suppress(OSError), trial:
-            trial.connect(place)
-            return agent_link.send(Event("ready"))
+    agent_link.send(Event("ready"))

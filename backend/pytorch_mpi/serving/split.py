@@ -12,6 +12,8 @@ from pytorch_mpi.serving.model import Model
 _PROMPT_TOKENS, _ANSWER_TOKENS = 500, 250
 # What a collective costs a rank besides the wire, in seconds.
 _CALL_SECONDS = 150e-6
+# A pipeline's stages can work on different requests at once, so another split must gain this much.
+_LEAST_GAIN = 1.25
 
 
 class Rank(NamedTuple):
@@ -20,6 +22,8 @@ class Rank(NamedTuple):
     room: float
     # How many bytes a second its processor reads from memory, which bounds decoding.
     bandwidth: float
+    # What each layer takes more without a CUDA graph, which tensor parallelism rules out.
+    launching: float = 0
 
 
 class Links(NamedTuple):
@@ -55,15 +59,16 @@ class Split:
         return self.layers[rank // self.tensor]
 
     def weights_of(self, rank: int, model: Model) -> float:
-        tables = _count_tables(model, rank // self.tensor, len(self.layers))
-        return (self.layers_of(rank) * model.layer_bytes + tables * model.table_bytes) / self.tensor
+        besides = model.bytes_beside_layers(rank // self.tensor, len(self.layers))
+        return (self.layers_of(rank) * model.layer_bytes + besides) / self.tensor
 
 
 def choose(model: Model, ranks: Sequence[Rank], links: Links, wishes: Wishes) -> tuple[Split, str]:
-    """Return the fastest split that fits, and the reason for it."""
+    """Return the best split that fits, and the reason for it."""
     sizes = _tensor_sizes(model, len(ranks), wishes)
     splits = [Split(n, wishes.layers or _share_layers(model, ranks, n)) for n in sizes]
-    splits.sort(key=lambda each: estimate_seconds(each, model, ranks, links))
+    seconds = {each.tensor: estimate_seconds(each, model, ranks, links) for each in splits}
+    splits.sort(key=lambda each: seconds[each.tensor] * (_LEAST_GAIN if each.tensor > 1 else 1))
     shortfalls = [_worst_shortfall(each, model, ranks) for each in splits]
     fitting = [each for each, (lack, _) in zip(splits, shortfalls, strict=True) if lack <= 0]
     if not fitting:
@@ -79,11 +84,12 @@ def choose(model: Model, ranks: Sequence[Rank], links: Links, wishes: Wishes) ->
         is_pipeline = best.tensor == 1
         obstacle = model.obstacle_to(len(ranks)) if is_pipeline else None
         return best, obstacle or f"it has only {model.layers} layers"
-    times = [estimate_seconds(each, model, ranks, links) / _ANSWER_TOKENS for each in splits[:2]]
+    times = [seconds[each.tensor] / _ANSWER_TOKENS for each in splits[:2]]
+    aside = ", which gains too little to give up a pipeline's overlap" * (times[1] < times[0])
     return best, (
         f"on links of {links.rate * 8e-6:,.0f} Mbit/s with {1e3 * links.delay:.2f} ms of delay, a "
         f"token should take {1e3 * times[0]:,.0f} ms, and {1e3 * times[1]:,.0f} ms with "
-        f"{splits[1].name}"
+        f"{splits[1].name}{aside}"
     )
 
 
@@ -105,6 +111,7 @@ def estimate_seconds(split: Split, model: Model, ranks: Sequence[Rank], links: L
             all_reduce = min(step + (tensor - 1) * wire, 2 * (step + (1 - 1 / tensor) * wire))
             logits = (1 - 1 / tensor) * model.vocabulary * model.number_bytes / links.rate
             seconds += (2 * model.layers + 1) * all_reduce + step + logits
+            seconds += model.layers * max(rank.launching for rank in ranks)
         return seconds
 
     return on_the_links(_PROMPT_TOKENS) + _ANSWER_TOKENS * (reading + on_the_links(1))
@@ -145,8 +152,7 @@ def _share_layers(model: Model, ranks: Sequence[Rank], tensor: int) -> list[int]
     """Each further layer goes to the stage that then has the most room for each of its own."""
     stages = _by_stage(ranks, tensor)
     rooms = [
-        tensor * min(rank.room for rank in stage)
-        - _count_tables(model, index, len(stages)) * model.table_bytes
+        tensor * min(rank.room for rank in stage) - model.bytes_beside_layers(index, len(stages))
         for index, stage in enumerate(stages)
     ]
     layers = [1] * len(stages)
@@ -160,10 +166,6 @@ def _share_layers(model: Model, ranks: Sequence[Rank], tensor: int) -> list[int]
 
 def _by_stage(ranks: Sequence[Rank], tensor: int) -> list[Sequence[Rank]]:
     return [ranks[first : first + tensor] for first in range(0, len(ranks), tensor)]
-
-
-def _count_tables(model: Model, stage: int, stages: int) -> int:
-    return 1 if stages == 1 and model.is_tied else (stage == 0) + (stage == stages - 1)
 
 
 def _worst_shortfall(split: Split, model: Model, ranks: Sequence[Rank]) -> tuple[float, int]:

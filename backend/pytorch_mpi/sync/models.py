@@ -1,10 +1,11 @@
 """Finds a Hugging Face model in this machine's cache, into which it is downloaded if need be."""
 
+import json
 import os
 import re
 import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from pytorch_mpi.sync.files import Tree
 
 # Many repositories hold the weights several times over.
 _NOT_FOR_PYTORCH = re.compile(
-    r"(coreml|onnx|openvino|original|runs)/.*"
+    r"(coreml|metal|onnx|openvino|original|runs)/.*"
     r"|.*\.(h5|msgpack|ot|onnx(_data)?|tflite|mlmodel|gguf)(\.index\.json)?"
 )
 _PICKLED = re.compile(r".*\.(bin|pth?|ckpt)(\.index\.json)?")
@@ -71,12 +72,24 @@ def preview(wanted: str, file: str) -> tuple[Path, dict[str, int]]:
     """Download only that file. Return the model's folder, and the sizes of all its files."""
     source = _locate(wanted)
     if not (listing := _ask_hub(source)):
-        found = (path for path in source.snapshot.iterdir() if path.is_file())
-        return source.snapshot, {path.name: path.stat().st_size for path in found}
+        return source.snapshot, sizes_in(source.snapshot)
     commit, sizes = listing
     # By its commit, so that the branch still leads to a whole copy, if it does.
     _download(source._replace(revision=commit), [file])
     return source._replace(revision=commit).snapshot, sizes
+
+
+def sizes_in(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+
+
+def with_targets(paths: Iterable[Path]) -> list[Path]:
+    """A snapshot's files are links to blobs, which may be links again."""
+    found = list(paths)
+    for path in found:
+        if path.is_symlink() and path.is_file():
+            found.append(Path(os.path.normpath(path.parent / path.readlink())))
+    return found
 
 
 def _locate(wanted: str) -> _Source:
@@ -140,9 +153,18 @@ def choose_files(names: Sequence[str]) -> list[str]:
 
 def has_all_weights(names: Collection[str]) -> bool:
     """An interrupted download leaves some of a model's shards."""
-    shards = Counter((m[1], int(m[2]), m[3]) for m in map(_SHARD.fullmatch, names) if m)
-    is_whole = all(count == total for (_, total, _), count in shards.items())
+    sets = {(m[1], m[2], m[3]) for m in map(_SHARD.fullmatch, names) if m}
+    is_whole = all(shard in names for each in sets for shard in _list_shards(*each))
     return is_whole and any(is_weights(n) and not n.endswith(".json") for n in names)
+
+
+def _list_shards(stem: str, total: str, suffix: str) -> Iterable[str]:
+    """Most count from 1, but gpt-oss counts from 0."""
+    index = Path(f"{stem}{suffix}.index.json")
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        files = json.loads(index.read_bytes())["weight_map"].values()
+        return {str(index.parent / name) for name in files}
+    return (f"{stem}-{n + 1:0{len(total)}}-of-{total}{suffix}" for n in range(int(total)))
 
 
 def is_where_ranks_look(tree: Tree) -> bool:
@@ -164,12 +186,8 @@ def _files_of(source: _Source) -> Iterator[str]:
 
 
 def _tree(source: _Source) -> Tree:
-    cache, paths = source.cache, list(_files_of(source))
-    # A snapshot's files are links to blobs, which may be links again.
-    for path in map(Path, paths):
-        if path.is_symlink():
-            paths.append(os.path.normpath(path.parent / path.readlink()))
-    names = sorted({os.path.relpath(p, cache) for p in paths if Path(p).is_relative_to(cache)})
+    cache, paths = source.cache, with_targets(map(Path, _files_of(source)))
+    names = sorted({os.path.relpath(p, cache) for p in paths if p.is_relative_to(cache)})
     tops = frozenset(name.partition("/")[0] for name in names)
     return Tree(cache, names, is_named=True, only=tops)
 

@@ -223,6 +223,15 @@ def as_a_pipeline():
     if RANK < 2:
         group.send_tensor_dict({"hidden": mine(4, 8)})
     messages(group.device_communicator)
+    # The last stage broadcasts its tokens a step before the others ask for them.
+    sibling, tokens = group.make_sibling_device_group(), mine(1024, dtype=torch.int64)
+    dist.broadcast(mine(1), 2, sibling)
+    if RANK == 2:
+        dist.broadcast(tokens, 2, sibling)
+    group.barrier()
+    if RANK < 2:
+        dist.broadcast(tokens, 2, sibling)
+    check(tokens, of(2, 1024, dtype=torch.int64))
     return "graphs:", config.compilation_config.cudagraph_mode.name
 
 

@@ -56,6 +56,21 @@ def test_a_language_model_within_another_and_its_experts_are_found():
     assert (found.width, found.bytes, found.share_read) == (4096, llama.BYTES, 0.25)
 
 
+def test_every_stage_of_other_families_holds_the_tables_and_the_encoders():
+    images = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304}
+    found = describe(llama.CONFIG | {"model_type": "gemma3", "vision_config": images})
+    # SigLIP's 400 million parameters.
+    assert found.encoder_bytes == pytest.approx(2 * 4.1e8, rel=0.01)
+    assert found.bytes_beside_layers(1, 3) == 2 * llama.TABLE_BYTES + found.encoder_bytes
+    assert (found.bytes, describe().bytes_beside_layers(1, 3)) == (llama.BYTES, 0)
+
+
+@pytest.mark.parametrize("scales", [{"group_size": 128}, {"weight_block_size": [128, 128]}])
+def test_features_that_share_a_scale_stay_on_one_rank(scales):
+    found = describe(llama.CONFIG | {"intermediate_size": 29568, "quantization_config": scales})
+    assert found.obstacle_to(2) == "its 231 groups of inner features do not divide by 2"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_configuration_opens_as_windows_saves_it(tmp_path, encoding):
     text = json.dumps(llama.CONFIG, indent=1).replace("\n", "\r\n")
@@ -70,7 +85,10 @@ def test_a_configuration_opens_as_windows_saves_it(tmp_path, encoding):
         ("", "Expecting value"),
         ("[]", "it holds no settings"),
         ('{"depths": [2, 2]}', "it gives no num_hidden_layers"),
-        (json.dumps(llama.CONFIG | {"hidden_size": "wide"}), "it gives no hidden_size"),
+        (
+            json.dumps(llama.CONFIG | {"hidden_size": "wide"}),
+            "it gives no embed_dim or hidden_size",
+        ),
         (json.dumps(llama.CONFIG | {"num_hidden_layers": 10**9}), "over 10,000 layers"),
     ],
 )

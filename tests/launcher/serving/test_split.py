@@ -34,6 +34,13 @@ def test_a_gigabit_gets_a_pipeline_and_a_fast_cable_tensor_parallelism():
     assert choose(boards(100, 100, bandwidth=270e9), SPARKS_CABLE)[0] == Split(2, [32])
 
 
+def test_tensor_parallelism_must_gain_more_than_a_jetson_loses_without_graphs():
+    links, plain = Links(117e6, 0.15e-3), boards(12, 12)
+    assert choose(plain, links)[0].tensor == 2
+    chosen, reason = choose([each._replace(launching=1e-3) for each in plain], links)
+    assert chosen.tensor == 1 and "which gains too little" in reason
+
+
 def test_the_heads_rule_tensor_parallelism_out():
     chosen, reason = choose(boards(9, 9, 9), SPARKS_CABLE)
     assert (chosen.tensor, reason) == (1, "its 32 attention heads do not divide by 3")

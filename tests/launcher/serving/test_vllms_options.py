@@ -64,6 +64,8 @@ def test_vllms_file_of_options_is_read_and_the_command_line_wins(tmp_path, encod
     [
         ("-tp 2 m", "comes before the model"),
         ("m --nnodes 2", "cannot take --nnodes"),
+        ("m -r 1", "cannot take --node-rank"),
+        ("m -pcp 2", "cannot take --prefill-context-parallel-size"),
         ("m --headless", "cannot take --headless"),
         ("m --distributed-executor-backend ray", "cannot take --distributed-executor-backend"),
         ("m -dp 2", "cannot take --data-parallel-size"),

@@ -1,5 +1,6 @@
 """`sync PATH`, `sync --model` and `collect`."""
 
+import json
 import shutil
 
 import pytest
@@ -166,6 +167,23 @@ def test_a_model_that_lacks_a_shard_is_not_whole():
     assert not models.has_all_weights(["s/pytorch_model.bin.index.json"])
 
 
+def test_the_index_says_which_shards_a_model_has(tmp_path):
+    shards = [f"model-0000{n}-of-00002.safetensors" for n in range(3)]
+    index = json.dumps({"weight_map": dict(zip("abc", shards, strict=True))})
+    write(tmp_path, {"model.safetensors.index.json": index})
+    names = [str(tmp_path / name) for name in shards]
+    assert [models.has_all_weights(names[first:]) for first in range(3)] == [True, False, False]
+
+
+def test_a_models_folder_of_links_arrives_with_what_they_lead_to(site):
+    write(site.work, {"cache/blobs/1f": "weights", "cache/blobs/other": "", "cache/model/a": ""})
+    (site.work / "cache/blobs/2e").symlink_to("1f")
+    (site.work / "cache/model/model.safetensors").symlink_to("../blobs/2e")
+    assert "warning" not in site.sync("--model", "cache/model")
+    assert (site.there / "cache/model/model.safetensors").read_text() == "weights"
+    assert not (site.there / "cache/blobs/other").exists()
+
+
 DIGESTS = st.sampled_from("abc")
 VERSIONS = st.builds(Version, DIGESTS, st.sets(DIGESTS, max_size=1), st.just(False))
 
@@ -183,5 +201,6 @@ def test_all_that_a_host_has_written_arrives_and_what_is_new_here_keeps_its_name
 def test_a_models_weights_are_taken_in_one_format():
     taken = ["config.json", "model.safetensors", "2_Dense/pytorch_model.bin", "tokenizer.model"]
     left = ["pytorch_model.bin", "tf_model.h5", "onnx/config.json", "original/a.pth", "q4.gguf"]
+    left += ["metal/model.bin"]
     assert models.choose_files([*taken, *left]) == taken
     assert models.choose_files(["pytorch_model.bin"]) == ["pytorch_model.bin"]

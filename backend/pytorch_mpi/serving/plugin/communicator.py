@@ -18,6 +18,8 @@ TESTED = "0.32 and 0.36"
 # Each of vLLM's other ways between GPUs needs NCCL, or memory that both can map.
 _VARIABLES = {
     "VLLM_DISABLE_PYNCCL": "1",
+    # This means torch.distributed, as against NVLink's copy engines.
+    "VLLM_PP_TRANSPORT": "nccl",
     "VLLM_USE_NCCL_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
