@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import time
 
 import llama
@@ -194,3 +195,13 @@ def test_a_configuration_that_leaves_out_transformers_defaults_is_understood(boa
     with boards.changing_all(lambda host: host.with_memory(20)):
         done = succeeded(node1.pytorch_mpi("serve", "gemma", "--hostfile=hosts", "--dry-run"))
     assert "since its 8 attention heads do not divide by 3" in done.stderr
+
+
+def test_the_hub_gives_a_models_size_before_its_weights_are_downloaded(boards, tmp_path):
+    """On this machine, since the test hosts reach no hub."""
+    command = [boards.prefix / "bin/pytorch-mpi", "serve", MODEL, "--dry-run", "--no-config"]
+    command += ["--uds", tmp_path / "s", "--revision=main"]
+    variables = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    done = succeeded(subprocess.run(command, env=variables, capture_output=True, text=True))
+    assert "30 of 30 layers, 0.27 GB of weights" in done.stderr
+    assert [file.name for file in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]

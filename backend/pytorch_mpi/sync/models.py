@@ -129,6 +129,13 @@ def _ask_hub(source: _Source) -> tuple[str, dict[str, int]] | None:
             f"{source.name} has no weights for PyTorch",
             "Download the files that you need, and copy them with `pytorch-mpi sync PATH`.",
         )
+    # A mirror of the hub may list no sizes.
+    for name in (each for each in wanted if is_weights(each) and not sizes[each]):
+        try:
+            url = hub.hf_hub_url(source.name, name, revision=listing.sha)
+            sizes[name] = hub.get_hf_file_metadata(url, timeout=_LISTING_SECONDS).size or 0
+        except Exception as error:
+            raise _cannot_download(source.name, error) from None
     return listing.sha, {name: sizes[name] for name in wanted}
 
 
