@@ -59,7 +59,7 @@ left_out='doctor or across_hosts or as_slow_as_the_link or nccl_choice or (never
 workers=$(($(nproc) / 3))
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 run_tests() {
-  step "$1.txt" python -m pytest "${@:2}" -v -m 'cuda and not vllm' -k "not ($left_out)" \
+  step "$1.txt" python -m pytest "${@:2}" -v -m cuda -k "not ($left_out)" \
     -p xdist --dist worksteal -n $((workers < 6 ? workers : 6))
   tail -n 1 "$results/$1.txt"
 }
