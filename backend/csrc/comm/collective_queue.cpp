@@ -83,6 +83,9 @@ bool CollectiveQueue::take_next() {
 
 void CollectiveQueue::end_current(std::exception_ptr error, bool is_abandoned) {
   ++events_;
+  // Now, since whoever waits for it may read the counters before this poll is over.
+  const BytesSent sent = std::exchange(executor_.sent, {});
+  for (const auto& observer : options_.observers) observer->on_sent(sent);
   const std::shared_ptr<Posted> request = std::move(current_);
   request->collective.next_call = nullptr;
   end(*request, std::move(error), is_abandoned);

@@ -38,10 +38,15 @@ class UsageMeter final : public Observer {
     book(latest_.state == Activity::kWaitingForPeers ? latest_ : Activity{});
   }
 
+  void on_sent(const BytesSent& sent) override {
+    if (!usage.is_counted) return;
+    usage.bytes += sent.plain;
+    usage.compressed_bytes += sent.compressed;
+  }
+
   void after_poll(const Activity& activity) override {
     if (!usage.is_counted) return;
-    usage.bytes += activity.sent.plain;
-    usage.compressed_bytes += activity.sent.compressed;
+    on_sent(activity.sent);
     book(latest_ = activity);
     if (activity.state != Activity::kWaitingForPeers) lull_ = {};
   }
