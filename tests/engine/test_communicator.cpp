@@ -6,11 +6,14 @@ namespace {
 
 struct OrderObserver final : Observer {
   void on_start(const Request& request) override { events.push_back(request.id); }
-  void on_end(const Request& request) override { events.push_back(request.id); }
-  void after_poll(const Activity& activity) override { bytes += activity.sent.plain; }
+  void on_end(const Request& request) override {
+    events.push_back(request.id);
+    bytes_at_end = bytes;
+  }
+  void on_sent(const BytesSent& sent) override { bytes += sent.plain; }
 
   std::vector<uint64_t> events;
-  size_t bytes = 0;
+  size_t bytes = 0, bytes_at_end = 0;
 };
 
 const Spans kNothingForTwo(2);
@@ -71,7 +74,7 @@ TEST_CASE("collectives from several threads run by their numbers, beside sends a
     for (int event = 0; event < 2 * kThreads * kCalls; ++event) expected.push_back(event / 2);
     CHECK(observer->events == expected);
     constexpr size_t kWords = kThreads * kCalls * (kThreads * kCalls + 1) / 2;
-    if (size == 2) CHECK(observer->bytes == kWords * sizeof(Word));
+    if (size == 2) CHECK(observer->bytes_at_end == kWords * sizeof(Word));
   }
 }
 

@@ -21,7 +21,7 @@ class Observer {
   // A collective has reached the front of its queue.
   virtual void on_start(const Request&) {}
   virtual void on_end(const Request&) {}
-  // Besides what after_poll hears of.
+  // All of a collective's bytes come before its end.
   virtual void on_sent(const BytesSent&) {}
   virtual void before_poll() {}
   virtual void after_poll(const Activity&) {}

@@ -126,7 +126,10 @@ bool Progress::poll(Timer* waiters_timer) {
   });
 
   const Activity found = activity(waiters_timer ? &waiters_timer->request : current(), moved);
-  for (const auto& observer : options_.observers) observer->after_poll(found);
+  for (const auto& observer : options_.observers) {
+    observer->on_sent(found.sent);
+    observer->after_poll(found);
+  }
   awaited_bytes_.store(found.piece_bytes, std::memory_order_relaxed);
   state_.store(state(), std::memory_order_release);
   is_driven_.store(false, std::memory_order_release);

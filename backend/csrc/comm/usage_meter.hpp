@@ -46,7 +46,6 @@ class UsageMeter final : public Observer {
 
   void after_poll(const Activity& activity) override {
     if (!usage.is_counted) return;
-    on_sent(activity.sent);
     book(latest_ = activity);
     if (activity.state != Activity::kWaitingForPeers) lull_ = {};
   }
