@@ -63,11 +63,17 @@ def _builds() -> dict[str, str]:
     return builds
 
 
-def count_gpus(root: Path = Path("/")) -> int:
+def list_visible_gpus() -> list[str] | None:
+    """Return None if nothing hides any."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if visible is None else visible.replace(",", " ").split()
+
+
+def count_gpus(root: Path = Path("/")) -> int:
+    visible = list_visible_gpus()
     # A Jetson has one GPU, however many numbered devices its release gives that.
     devices = 1 if jetson.is_jetson(root) else len(list(root.glob("dev/nvidia[0-9]*")))
-    return devices if visible is None else min(devices, len(visible.replace(",", " ").split()))
+    return devices if visible is None else min(devices, len(visible))
 
 
 def _free_bytes(*folders: str) -> dict[str, int]:

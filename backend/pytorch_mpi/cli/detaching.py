@@ -9,8 +9,6 @@ from contextlib import suppress
 from pytorch_mpi.agent import processes
 from pytorch_mpi.jobs import signals
 
-LetGo = Callable[[], None] | None
-
 
 def fork() -> Callable[[], None]:
     """Return only in the child, with what it calls once the job has started.

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 from pytorch_mpi.cli import detaching, display, file_commands
 from pytorch_mpi.cli.terminal import Terminal
-from pytorch_mpi.cluster import variables
+from pytorch_mpi.cluster import protocol, variables
 from pytorch_mpi.errors import CommandError
 from pytorch_mpi.findings import Finding, has_faults
 from pytorch_mpi.history import recorder, registry
-from pytorch_mpi.jobs import restarts, signals, supervision
+from pytorch_mpi.jobs import preparation, restarts, signals, supervision
 from pytorch_mpi.jobs.preparation import Job, Say
 from pytorch_mpi.jobs.printing import STDERR, Chunk
 from pytorch_mpi.jobs.supervision import Outcome
@@ -27,8 +27,11 @@ from pytorch_mpi.sync.copying import Request
 class Run(ABC):
     """Joins a job to its record, its log and the terminal."""
 
-    def __init__(self, job: Job, options: Namespace, let_go: detaching.LetGo) -> None:
-        self._job, self._options, self._let_go = job, options, let_go
+    def __init__(self, job: Job, options: Namespace) -> None:
+        """With --detach, this returns only in the background."""
+        preparation.require_single_launcher()
+        self._let_go = detaching.fork() if options.detach else None
+        self._job, self._options = job.given_also({protocol.REPORT_VARIABLE: "1"}), options
         self._recorder = recorder.Recorder(variables.find_secrets(job.variables), self._lose_log)
         self._terminal = Terminal(is_tagged=options.tag_output)
         self._printing_error: OSError | None = None
@@ -138,7 +141,8 @@ def after_copying(job: Job, request: Request, say: Say) -> Iterator[Job]:
     Yield nothing if it cannot spare those at the start. The others are not copied to again, so that
     an edit does not slip into a running job.
     """
-    lacking, request = job.hosts, request._replace(for_job=True)
+    lacking = job.hosts
+    request = request._replace(shared=[*job.shared, *registry.find_shared()], for_job=True)
     for tries in itertools.count():
         results = file_commands.copy(lacking, request, say) if lacking or not tries else []
         lacking = [result.host for result in results if has_faults(result.findings)]

@@ -11,14 +11,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from pytorch_mpi import settings
-from pytorch_mpi.cli import detaching, display
+from pytorch_mpi.cli import display
 from pytorch_mpi.cli.long_jobs import Run, after_copying
-from pytorch_mpi.cluster import protocol, variables
+from pytorch_mpi.cluster import variables
 from pytorch_mpi.cluster.host import Host
 from pytorch_mpi.cluster.hosts import find as find_hosts
 from pytorch_mpi.errors import InputError, excerpt
 from pytorch_mpi.findings import sanitize
-from pytorch_mpi.history import registry
 from pytorch_mpi.jobs import preparation, program, report, restarts
 from pytorch_mpi.jobs.preparation import Job
 from pytorch_mpi.jobs.printing import Chunk
@@ -44,15 +43,12 @@ def run(options: Namespace) -> int:
         return print_command(replace(job, shared=()))
     if options.report_json:
         _require_writable(options.report_json)
-    job = job.given_also({protocol.REPORT_VARIABLE: "1"})
     if options.report or options.report_json:
         job = job.given_also({settings.TIME_STEPS: "1"})
-    preparation.require_single_launcher()
 
     script = next((word for word in words[:2] if word.endswith(".py")), words[0])
     name = options.name or sanitize(Path(script).name)
-    let_go = detaching.fork() if options.detach else None
-    return _Program(job, options, let_go).record(name)
+    return _Program(job, options).record(name)
 
 
 def network_options(options: Namespace, chosen: dict[str, str]) -> NetworkOptions:
@@ -92,8 +88,7 @@ class _Program(Run):
     def _tries(self) -> Iterator[Job]:
         if not self._options.sync:
             return itertools.repeat(self._job)
-        request = Request(shared=[*self._job.shared, *registry.find_shared()])
-        return after_copying(self._job, request, self._say)
+        return after_copying(self._job, Request(), self._say)
 
     def _is_up(self, attempt: Outcome) -> bool:
         return attempt.has_started

@@ -1,6 +1,5 @@
 """The command `serve`."""
 
-import itertools
 import json
 import shlex
 from argparse import Namespace
@@ -8,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pytorch_mpi.cli import detaching, display, running
+from pytorch_mpi.cli import display, running
 from pytorch_mpi.cli.long_jobs import Run, after_copying
-from pytorch_mpi.cluster import protocol
 from pytorch_mpi.cluster.hosts import find as find_hosts
 from pytorch_mpi.findings import sanitize
 from pytorch_mpi.jobs import preparation, program, restarts, survey
@@ -35,25 +33,20 @@ def serve(options: Namespace) -> int:
     ranks = options.ranks
     if wanted.tensor_parallel_size and wanted.pipeline_parallel_size:
         ranks = ranks or wanted.tensor_parallel_size * wanted.pipeline_parallel_size
-    found = find_hosts(options.hostfile)
-    # Rank 0 takes the requests, and on loopback only its own machine can send any.
-    others = survey.without_this_machine(found)
-    found = [host for host in found if host not in others] + others
     what = program.own_module("pytorch_mpi.serving.server")
-    job = running.make_long_job(what, found, ranks, options)
-    preparation.require_single_launcher()
+    job = running.make_long_job(what, find_hosts(options.hostfile), ranks, options)
     if options.dry_run:
         return 0 if _plan(job, options.served, wanted, display.say) else 1
     name = options.name or sanitize(Path(options.served).absolute().name)
-    let_go = detaching.fork() if options.detach else None
-    job = job.given_also({protocol.REPORT_VARIABLE: "1"})
-    return _Server(job, options, let_go, wanted).record(name)
+    return _Server(job, options, wanted).record(name)
 
 
 def _plan(job: Job, name: str, wanted: vllms.Options, say: preparation.Say) -> Job | None:
     """Try the plan out before anything is copied. Return None if the job cannot start."""
     planner = planning.Planner(*model.find(name, wanted), wanted, say)
-    job = replace(job, plan=planner.plan)
+    # Rank 0 takes the requests, and on loopback only its own machine can send any.
+    others = survey.without_this_machine(job.hosts)
+    job = replace(job, hosts=sorted(job.hosts, key=others.__contains__), plan=planner.plan)
     with preparation.prepare(job, say, has_agents=True) as launch:
         if not launch.layout:
             restarts.say_findings(launch.findings, say)
@@ -61,10 +54,8 @@ def _plan(job: Job, name: str, wanted: vllms.Options, say: preparation.Say) -> J
 
 
 class _Server(Run):
-    def __init__(
-        self, job: Job, options: Namespace, let_go: detaching.LetGo, wanted: vllms.Options
-    ) -> None:
-        super().__init__(job, options, let_go)
+    def __init__(self, job: Job, options: Namespace, wanted: vllms.Options) -> None:
+        super().__init__(job, options)
         self._wanted = wanted
         self._announced: Outcome | None = None
 
@@ -75,11 +66,10 @@ class _Server(Run):
         if not Path(name).is_dir():
             name = models.at_revision(name, wanted.revision)
         request = Request([wanted.config] if wanted.config else [], [name])
-        tries = after_copying(job, request, self._say)
-        for first in itertools.islice(tries, 1):
-            self._say("starting vLLM, which can take some minutes")
-            yield first
-            yield from tries
+        for number, copied in enumerate(after_copying(job, request, self._say)):
+            if number == 0:
+                self._say("starting vLLM, which can take some minutes")
+            yield copied
 
     def _is_up(self, attempt: Outcome) -> bool:
         return attempt.is_ready

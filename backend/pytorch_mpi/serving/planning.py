@@ -43,7 +43,7 @@ class Planner:
     ) -> None:
         self._folder, self._model, self._options, self._say = folder, model, options, say
         self._links: dict[tuple[str, ...], Links] = {}
-        self._said: tuple[Split, list[str]] | None = None
+        self._said: tuple[Split, tuple[str, ...]] | None = None
 
     def plan(self, layout: Layout, given: Mapping[str, str]) -> dict[str, str]:
         """Return the variables that the ranks need besides those `given`."""
@@ -54,23 +54,25 @@ class Planner:
                 f"Send it there with `-x {KEY_VARIABLE}`, or unset it.",
             )
         shares = hosts.find_shares(layout, variables.python_path(given))
-        names = [share.node.name for share in shares]
+        names = tuple(share.node.name for share in shares)
         # Once, so that the split does not change with the noise of a measurement.
-        if tuple(names) not in self._links:
-            self._links[tuple(names)] = hosts.measure_links(layout)
+        if names not in self._links:
+            self._links[names] = hosts.measure_links(layout)
         ranks = [_describe_rank(rank, share, options) for rank, share in enumerate(shares)]
         wishes = Wishes(
             options.tensor_parallel_size, options.pipeline_parallel_size, _read_partition(given)
         )
-        chosen, reason = split.choose(self._model, ranks, self._links[tuple(names)], wishes)
+        chosen, reason = split.choose(self._model, ranks, self._links[names], wishes)
         if self._said != (chosen, names):
             self._said = chosen, names
             self._say(_explain(chosen, reason, self._model, ranks))
-        hosts.require_address(head, find_address(options))
+        address = find_address(options)
+        hosts.require_address(head, address)
+        for_all = _for_all(chosen, address, shares, options)
         arguments = [
             [
                 str(self._folder),
-                *_for_all(chosen, shares, options),
+                *for_all,
                 *_for_memory(rank, share, chosen, self._model, options),
                 *options.words,
             ]
@@ -81,7 +83,7 @@ class Planner:
             **_with_our_plugin(given),
             PARTITION_VARIABLE: ",".join(map(str, chosen.layers)),
             protocol.CHILD_IS_RANK_VARIABLE: "1",
-            ARGUMENTS_VARIABLE: json.dumps([find_address(options), arguments]),
+            ARGUMENTS_VARIABLE: json.dumps([address, arguments]),
         }
 
 
@@ -138,9 +140,10 @@ def _explain(chosen: Split, reason: str, model: Model, ranks: Sequence[Rank]) ->
     return "\n".join(lines)
 
 
-def _for_all(chosen: Split, shares: Sequence[Share], options: Options) -> list[str]:
+def _for_all(
+    chosen: Split, address: Address, shares: Sequence[Share], options: Options
+) -> list[str]:
     """These come before the user's words, so that a list among those ends where it should."""
-    address = find_address(options)
     settings = {
         "tensor-parallel-size": chosen.tensor,
         "pipeline-parallel-size": len(chosen.layers),

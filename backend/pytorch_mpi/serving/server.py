@@ -61,7 +61,7 @@ def _place_in_job(rank: int, size: int) -> list[str]:
 def _keep_own_gpu() -> None:
     """Each node of vLLM takes the first that it sees."""
     if (count := machine.count_gpus()) > 1:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        visible = machine.list_visible_gpus()
         index = int(os.environ["LOCAL_RANK"]) % count
         os.environ["CUDA_VISIBLE_DEVICES"] = visible[index] if visible else str(index)
 

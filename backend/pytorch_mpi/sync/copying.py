@@ -44,8 +44,7 @@ class Request(NamedTuple):
 def copy(hosts: Sequence[Host], request: Request, progress: Progress, say: Say) -> list[Visit]:
     # As in from_pretrained, a model's name may be a folder's.
     folders = [name for name in request.models if Path(name).is_dir()]
-    links = [path for name in folders for path in Path(name).rglob("*") if path.is_symlink()]
-    targets = models.with_targets(links)[len(links) :]
+    targets = models.targets_of(path for name in folders for path in Path(name).rglob("*"))
     trees = files.of_paths([*request.paths, *map(Path, folders), *targets], request.shared)
     of_models = [models.find(name, say) for name in request.models if name not in folders]
     if not (others := survey.without_this_machine(hosts)):
@@ -56,9 +55,9 @@ def copy(hosts: Sequence[Host], request: Request, progress: Progress, say: Say) 
             return []
         files.refuse_shared(str(Path.cwd()), request.shared)
         trees = [files.of_folder(Path.cwd(), request.shared)]
-    if loose := files.find_leading_out(trees):
+    if links := files.find_leading_out(trees):
         say(
-            f"warning: these links lead to what is not sent: {some(list(map(excerpt, loose)), 3)}\n"
+            f"warning: these links lead to what is not sent: {some(list(map(excerpt, links)), 3)}\n"
             "  Name that too, unless the hosts have it."
         )
     with visiting(others) as (visits, pool):

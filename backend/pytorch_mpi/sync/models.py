@@ -83,13 +83,12 @@ def sizes_in(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
 
 
-def with_targets(paths: Iterable[Path]) -> list[Path]:
+def targets_of(paths: Iterable[Path]) -> Iterator[Path]:
     """A snapshot's files are links to blobs, which may be links again."""
-    found = list(paths)
-    for path in found:
-        if path.is_symlink() and path.is_file():
-            found.append(Path(os.path.normpath(path.parent / path.readlink())))
-    return found
+    for path in paths:
+        while path.is_symlink() and path.is_file():
+            path = Path(os.path.normpath(path.parent / path.readlink()))
+            yield path
 
 
 def _locate(wanted: str) -> _Source:
@@ -193,7 +192,8 @@ def _files_of(source: _Source) -> Iterator[str]:
 
 
 def _tree(source: _Source) -> Tree:
-    cache, paths = source.cache, with_targets(map(Path, _files_of(source)))
+    cache, files = source.cache, list(map(Path, _files_of(source)))
+    paths = [*files, *targets_of(files)]
     names = sorted({os.path.relpath(p, cache) for p in paths if p.is_relative_to(cache)})
     tops = frozenset(name.partition("/")[0] for name in names)
     return Tree(cache, names, is_named=True, only=tops)
