@@ -5,7 +5,7 @@
 # With $RATE, such as 400mbit, each link carries that much each way, and a port queues $QUEUE bytes.
 # With $DELAY, a packet takes so many microseconds from host to host. That needs /dev/net/tun.
 # $CABLES, such as "1-2 2-3", adds cables of $CABLE_RATE. The Cth is cableC, in 10.79.C.0/24.
-# $CONGESTION, such as reno, replaces the kernel's default for TCP's congestion control.
+# $CONGESTION, such as cubic, replaces the kernel's default for TCP's congestion control.
 # Start it in namespaces of its own, as networks.py does: it mounts, and leaves processes behind.
 set -eu
 folder=$1 hosts=$2
@@ -44,6 +44,14 @@ make_links() {
   done
 }
 
+# Usage: bring_up HOST LINK SUBNET
+# A namespace's own default may only be one of the few that the kernel allows to every user.
+bring_up() {
+  "$folder/remote-shell" "10.77.0.$1" "ip address add $3.$1/24 dev $2
+    ip link set $2 up
+    ${CONGESTION:+ip route change $3.0/24 dev $2 src $3.$1 congctl $CONGESTION}"
+}
+
 # shellcheck disable=SC2046
 make_links $((${DELAY:-0} / 2)) $(seq "$hosts" | sed 's/.*/port& lan&/')
 # shellcheck disable=SC2046
@@ -57,12 +65,11 @@ for number in $(seq "$hosts"); do
   # As on real nodes, all have a docker0 with the same address, and it is listed first.
   "$folder/remote-shell" "$address" "hostname host$number
     ip link set lo up
-    ${CONGESTION:+echo $CONGESTION >/proc/sys/net/ipv4/tcp_congestion_control}
     ip link add docker0 up type veth peer name container
     ip address add 172.17.0.1/16 dev docker0"
   ip link set "port$number" up master switch
   ip link set "lan$number" netns "$host" name lan
-  "$folder/remote-shell" "$address" "ip address add $address/24 dev lan; ip link set lan up"
+  bring_up "$number" lan 10.77.0
   if [ -n "${RATE:-}" ]; then
     # The burst holds one of the kernel's largest segments. A host holds back what it cannot send yet.
     shaper="root tbf rate $RATE burst 70kb limit"
@@ -78,9 +85,9 @@ for cable in ${CABLES:-}; do
   ip link set "end${count}a" netns "$(cat "$folder/10.77.0.${cable%-*}.pid")" name "$name"
   ip link set "end${count}b" netns "$(cat "$folder/10.77.0.${cable#*-}.pid")" name "$name"
   for number in "${cable%-*}" "${cable#*-}"; do
-    "$folder/remote-shell" "10.77.0.$number" "ip address add 10.79.$count.$number/24 dev $name
-      ip link set $name up
-      ${CABLE_RATE:+tc qdisc add dev $name root tbf rate $CABLE_RATE burst 70kb limit 4mb}"
+    bring_up "$number" "$name" "10.79.$count"
+    [ -z "${CABLE_RATE:-}" ] || "$folder/remote-shell" "10.77.0.$number" \
+      "tc qdisc add dev $name root tbf rate $CABLE_RATE burst 70kb limit 4mb"
   done
 done
 # The kernel can take a second to notice a link's carrier.
