@@ -68,6 +68,10 @@ class Cluster(NamedTuple):
         probe = "ip link add type bridge && ip link add name lan type veth"
         if self.rate:
             probe += " && tc qdisc add dev lan root tbf rate 1gbit burst 70kb limit 1mb"
+        if self.congestion:
+            probe += (
+                f" && ip link set lo up && ip route add default dev lo congctl {self.congestion}"
+            )
         if self.real_delay:
             probe += " && ip tuntap add mode tap"
         command = [*ISOLATED, "sh", "-c", probe]

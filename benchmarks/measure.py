@@ -62,7 +62,7 @@ _SMALL_SIZES = (8 << 10, 128 << 10)
 def measure(name: str, args: argparse.Namespace, folder: Path) -> Json:
     setting = SETTINGS[name]
     cluster = setting.cluster._replace(
-        queue=args.queue, delay=args.delay, codec=args.codec, congestion="reno" * args.reno
+        queue=args.queue, delay=args.delay, codec=args.codec, congestion=args.congestion or ""
     )
     if reason := cluster.unavailable_reason():
         return {"skipped": reason}

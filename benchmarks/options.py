@@ -53,10 +53,9 @@ def parser_for(
         help="make the codec so many times as slow, as on a board's core",
     )
     parser.add_argument(
-        "--reno",
-        action="store_true",
-        help="give TCP Reno's congestion control, which is near to a board's CUBIC. It is the one "
-        "that every kernel allows",
+        "--congestion",
+        choices=("cubic", "bbr", "reno"),
+        help="TCP's congestion control, of which boards have CUBIC (default: this kernel's)",
     )
     for option, choices in (("--settings", tuple(SETTINGS)), ("--operations", OPERATIONS)):
         parser.add_argument(

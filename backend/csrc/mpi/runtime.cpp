@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "core/transports/transport.hpp"
+#include "mpi/congestion_control.hpp"
 #include "mpi/notes.hpp"
 #include "mpi/tcp_meter.hpp"
 
@@ -114,7 +115,9 @@ void start(void (*before_finalize)()) {
   learn_about_the_job();
   session.refusal = compare_protocols();
   for (const TcpMeter::Reading& connection : meter.read()) {
-    if (connection.bytes_received) session.sockets.push_back(connection.socket);
+    if (!connection.bytes_received) continue;
+    session.sockets.push_back(connection.socket);
+    if (session.size > 2) leave_bbr(connection.socket);
   }
   if (!session.refusal.empty()) throw ProtocolMismatch(session.refusal);
   check(MPI_Comm_dup(session.world, &session.for_collectives), "MPI_Comm_dup");
