@@ -19,6 +19,8 @@ EXPECTED = (
     "this PyTorch has no NCCL",
     "this PyTorch has its own NCCL",
     "this PyTorch's groups have no set_timeout",
+    "this kernel has no BBR",
+    "the link did not outrun the cores in any of five jobs",
     "this machine allows no control group with a limit on memory",
 )
 

@@ -14,12 +14,11 @@ GRADIENTS_CHOICES = ("exact", "compressed")
 TIME_STEPS = "PYTORCH_MPI_TIME_STEPS"
 _GRADIENT_RANK = "PYTORCH_MPI_GRADIENT_RANK"
 _GRADIENT_RANK_RANGE = range(1, 1025)
-_DEFAULT_CHUNK_BYTES = 512 << 10
 _CHUNK_BYTES_RANGE = range(16, (1 << 30) + 1)
 
 
 class Settings(NamedTuple):
-    chunk_bytes: int
+    chunk_bytes: int | None  # None for `auto`.
     device_path: str
     log: bool
     device_wait: str = "host"
@@ -27,7 +26,7 @@ class Settings(NamedTuple):
     def shared(self) -> dict[str, str]:
         """Return the variables that must be the same on every rank."""
         return {
-            "PYTORCH_MPI_CHUNK_BYTES": str(self.chunk_bytes),
+            "PYTORCH_MPI_CHUNK_BYTES": str(self.chunk_bytes or "auto"),
             "PYTORCH_MPI_DEVICE_PATH": self.device_path,
             GRADIENTS: gradients(),
             _GRADIENT_RANK: str(gradient_rank() or "auto"),
@@ -117,9 +116,9 @@ def _choice(name: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _chunk_bytes() -> int:
-    if not os.environ.get("PYTORCH_MPI_CHUNK_BYTES"):
-        return _DEFAULT_CHUNK_BYTES
+def _chunk_bytes() -> int | None:
+    if os.environ.get("PYTORCH_MPI_CHUNK_BYTES", "") in ("", "auto"):
+        return None
     return _number("PYTORCH_MPI_CHUNK_BYTES", _CHUNK_BYTES_RANGE, "a number of bytes")
 
 

@@ -61,4 +61,4 @@ time.sleep(60)
     outcome = run_beside(script, sys.executable, "-c", other)
     assert outcome.status != 0
     assert "started" not in outcome.stdout
-    assert f"of rank 1 has wire protocol {protocol}, and that of rank 0 has 9." in outcome.stderr
+    assert f"of rank 1 has wire protocol {protocol}, and that of rank 0 has 10." in outcome.stderr

@@ -112,6 +112,10 @@ inline Speeds linked_at(double rate, double delay = 0) {
   return {rate, delay, 1, 1e9};
 }
 
+inline Topology in_lockstep() {
+  return {in_blocks(2, 1), false, kLargestPieceInLockstep, {3e9, 0, 1, 1e9, true}};
+}
+
 // What all ranks have in common.
 struct Case {
   Subject subject;

@@ -42,6 +42,21 @@ TEST_CASE("every algorithm is right on a device with many times more pieces than
   }
 }
 
+TEST_CASE("every algorithm is right on two ranks in lockstep") {
+  Job job(2, Path::kNetwork, 2);
+  std::minstd_rand random(2);
+  for (const Subject& subject : subjects_for(2)) {
+    if (subject.algorithm == algorithms::trade_in_pair) continue;  // It is for one machine.
+    for (const size_t length : {0, 1, 8, 9, 17, 57}) {
+      Case test{subject, 2, length, static_cast<int>(random() % 2)};
+      test.pieces_in_flight = pieces_in_flight(in_lockstep());
+      for (Rank& rank : job.ranks) rank.start(test, kPatience, random() % 2);
+      job.take_turns();
+      REQUIRE_MESSAGE(job.is_right(), test.text());
+    }
+  }
+}
+
 TEST_CASE("between machines, a device's pieces leave from the window and arrive in it") {
   for (const Subject& subject : subjects_for(4)) {
     if (subject.name != std::string("all_gather by ring")) continue;

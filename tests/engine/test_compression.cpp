@@ -41,13 +41,17 @@ TEST_CASE("every algorithm is right with lossless frames, which only leave a mac
 }
 
 TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
+  std::vector<Topology> topologies{in_lockstep()};
   for (const MachineMap& machine_map :
-       {in_blocks(2, 1), in_blocks(3, 1), in_blocks(5, 2), dealt_round(4, 2)}) {
+       {in_blocks(2, 1), in_blocks(3, 1), in_blocks(5, 2), dealt_round(4, 2)})
+    topologies.push_back({machine_map, false, 8 << 10, linked_at(1e8)});
+  for (Topology& topology : topologies) {
+    const MachineMap& machine_map = topology.machine_map;
     for (const auto& [setting, bound, shrinkage] :
          {std::tuple(Compression::kBfloat16, 0.004, 2.0), {Compression::kInt8, 0.016, 3.5}}) {
       constexpr size_t kLength = (64 << 10) + 7, kInfinite = 40000;
       const int size = machine_map.size();
-      const Topology topology{machine_map, false, 8 << 10, linked_at(1e8), setting};
+      topology.compression = setting;
       Job job(size, Path::kNetwork, size);
       std::mt19937 random(size);
       std::vector<Floats> tensors(size);
@@ -73,7 +77,8 @@ TEST_CASE("a lossy all-reduce gives every rank the same bits, near the sum") {
         squares += i == kInfinite ? 0 : std::pow(tensors[0][i] - sum[i], 2);
       const double error = std::sqrt(squares / kLength / size);
       CHECK((bound / 8 < error && error < bound));
-      if (machine_map.most_on_a_machine() == 1)
+      // The piece that holds the infinity loses nothing, and in lockstep it is half of the tensor.
+      if (machine_map.most_on_a_machine() == 1 && !topology.speeds.outruns_cores)
         CHECK(bytes_between(job, machine_map, true) < 2 * (size - 1) * 4 * kLength / shrinkage);
     }
   }

@@ -27,13 +27,16 @@ Call call_on_nothing(CallKind kind, int size, size_t bytes) {
 }
 
 std::vector<Topology> topologies_of(int size) {
-  return {{in_blocks(size, size), false, 512 << 10},
-          {in_blocks(size, 1), false, 512 << 10, {118e6}},
-          {in_blocks(size, 1), false, 512 << 10, linked_at(118e6, 1e-3), Compression::kAuto},
-          {in_blocks(size, 1), false, 512 << 10, {1e9}},
-          {in_blocks(size, 1), false, 512 << 10, linked_at(1e9, 5e-4), Compression::kAuto},
-          {in_blocks(size, 1), false, 512 << 10, {1e9}, Compression::kOff, true},
-          {in_blocks(size, 1), false, 512 << 10, {25e9}}};
+  std::vector<Topology> all{
+      {in_blocks(size, size), false, 512 << 10},
+      {in_blocks(size, 1), false, 512 << 10, {118e6}},
+      {in_blocks(size, 1), false, 512 << 10, linked_at(118e6, 1e-3), Compression::kAuto},
+      {in_blocks(size, 1), false, 512 << 10, {1e9}},
+      {in_blocks(size, 1), false, 512 << 10, linked_at(1e9, 5e-4), Compression::kAuto},
+      {in_blocks(size, 1), false, 512 << 10, {1e9}, Compression::kOff, true},
+      {in_blocks(size, 1), false, 512 << 10, {25e9}}};
+  if (size == 2) all.push_back(in_lockstep());
+  return all;
 }
 
 size_t bytes_in(const std::vector<CopyPlan::Copy>& copies) {

@@ -113,6 +113,27 @@ TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
   }
 }
 
+TEST_CASE("in lockstep, a rank sends a piece only when it has the other's last one") {
+  for (const CallKind kind : {CallKind::kAllReduce, CallKind::kAllGather, CallKind::kReduceScatter,
+                              CallKind::kAllToAll}) {
+    for (const size_t mebibytes : {1, 2, 3, 4, 8, 64}) {
+      INFO(name_of(kind), " of ", mebibytes, " MiB");
+      int ahead = 0, furthest = 0, pieces = 0;
+      bool is_awaited = false;
+      for_each_step(call_of(kind, 2, mebibytes << 20), in_lockstep(), 1,
+                    [&](const Step& step, size_t bytes) {
+                      if (sends(step) && bytes) furthest = std::max(furthest, ++ahead), ++pieces;
+                      if (step.kind == Step::kReceive && bytes) --ahead;
+                      if (step.kind == Step::kAwait) --ahead, is_awaited = true;
+                      if (step.kind == Step::kReduce && !is_awaited) --ahead;
+                    });
+      CHECK(furthest == 1);
+      CHECK(ahead == 0);
+      if (kind == CallKind::kAllReduce) CHECK(pieces == divide_up(mebibytes, 2));
+    }
+  }
+}
+
 TEST_CASE("a small call takes one step on up to 16 ranks, and then one for each doubling") {
   for (const int size : {3, 16, 17, 32, 33, 100, 256}) {
     const Topology topology{in_blocks(size, 1), false, 512 << 10, {kGigabit}};

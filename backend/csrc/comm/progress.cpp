@@ -158,10 +158,11 @@ void Progress::apply(Timer& timer, bool anything_moved) {
 }
 
 // A link stays full if this thread looks a few times for each piece. Small calls cannot afford the
-// time that the kernel takes to wake it.
+// time that the kernel takes to wake it, and in lockstep the peer would wait for that too.
 Clock::duration Progress::nap() const {
   constexpr double kLooksForAPiece = 4, kShortest = 50e-6;
-  const double rate = options_.channels->topology.speeds.rate;
+  const Speeds& speeds = options_.channels->topology.speeds;
+  const double rate = speeds.outruns_cores ? 0 : speeds.rate;
   const std::chrono::duration<double> time(rate ? awaited_bytes_ / rate / kLooksForAPiece : 0);
   return std::chrono::duration_cast<Clock::duration>(time.count() < kShortest ? 0 * time : time);
 }

@@ -97,7 +97,7 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
   // This round also shows that the others have not left since they greeted.
   const std::vector<char> can_share = handshake.exchange_values<char>(memory != nullptr);
   topology.shares_memory = std::count(can_share.begin(), can_share.end(), true) == size;
-  topology.largest_piece = options.chunk_bytes;
+  topology.largest_piece = options.chunk_bytes.value_or(kLargestPiece);
 
   members.set_addresses(addresses);
   using Traffic = MpiTransport::Traffic;
@@ -114,6 +114,8 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
           measure_speeds(handshake, members, topology.machine_map, *transport, timeout);
       if (size == session.size) speeds_of_world = new Speeds(topology.speeds);
     }
+    if (topology.speeds.outruns_cores)
+      topology.largest_piece = options.chunk_bytes.value_or(kLargestPieceInLockstep);
     transport->adapt_to(topology);
     channels->for_collectives = std::move(transport);
   }

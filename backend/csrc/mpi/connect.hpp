@@ -7,7 +7,7 @@ namespace pytorch_mpi {
 
 // What this rank brings to a group.
 struct GroupOptions {
-  size_t chunk_bytes;
+  std::optional<size_t> chunk_bytes;
   bool direct_device_path;
   Compression compression;
   bool saturates_float8;

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/codecs/speed.hpp"
+#include "mpi/lockstep_trial.hpp"
 #include "mpi/probe.hpp"
 #include "mpi/tcp_meter.hpp"
 
@@ -14,13 +15,15 @@ namespace {
 
 // A probe grows until it outlasts a shaper's burst, TCP's slow start and several of the ticks in
 // which the kernel counts. That size is then repeated.
-constexpr size_t kSmallestProbe = 32 << 10, kLargestProbe = 8 << 20;
+constexpr size_t kSmallestProbe = 32 << 10, kLargestProbe = 8 << 20, kProbePiece = 480 << 10;
 constexpr double kLongEnough = 0.04, kRoundTripsLongEnough = 6, kTick = 0.004;
 // For a kernel that keeps no such count.
 constexpr double kLongEnoughInAnyCase = 0.5;
 constexpr double kSlowestRdma = 0.8e9;
 constexpr int kLeastRepeats = 2, kMostRepeats = 12;
 constexpr double kSecondsOfRepeats = 0.12;
+// Up to 10 Gbit/s, the link is taken to be the limit.
+constexpr double kSlowestForLockstep = 1.25e9;
 
 struct Sample {
   double rate = INFINITY;
@@ -53,10 +56,10 @@ Sample take_sample(Probe& probe, size_t bytes) {
 }  // namespace
 
 Speeds measure_speeds(Handshake& handshake, Members& members, const MachineMap& machine_map,
-                      Transport& transport, Duration timeout) {
+                      MpiTransport& transport, Duration timeout) {
   std::optional<Probe> probe;
   if (machine_map.machine_of(members.rank())[0] == members.rank())
-    probe.emplace(handshake, members, machine_map, transport, timeout);
+    probe.emplace(handshake, members, machine_map, transport, timeout, kProbePiece);
 
   Sample own;
   double best_rate = 0, seconds = 0;
@@ -79,8 +82,14 @@ Speeds measure_speeds(Handshake& handshake, Members& members, const MachineMap& 
   }
   // A link that is too slow for RDMA may have a kernel that keeps no count.
   const int links = std::max<int>(own.connections, best_rate < kSlowestRdma);
-  const Speeds speeds{best_rate, own.round_trip / 2, links, codecs::measure_speed()};
-  return slowest_of(handshake.exchange_values(speeds));
+  Speeds speeds{best_rate, own.round_trip / 2, links, codecs::measure_speed()};
+  speeds = slowest_of(handshake.exchange_values(speeds));
+  speeds.outruns_cores =
+      members.size() == 2 && speeds.links > 0 && speeds.rate > kSlowestForLockstep &&
+      is_lockstep_faster(
+          {handshake, members, machine_map, transport, timeout, kLargestPieceInLockstep}, handshake,
+          transport, speeds);
+  return speeds;
 }
 
 }  // namespace pytorch_mpi

@@ -63,8 +63,10 @@ MpiTransport::~MpiTransport() {
 }
 
 void MpiTransport::adapt_to(const Topology& topology) {
-  tcp_links_ = topology.speeds.links;
-  if (traffic_ == Traffic::kCollectives) most_outgoing_ = outgoing_for(pieces_in_flight(topology));
+  fragment_for(topology.speeds.links);
+  if (traffic_ != Traffic::kCollectives) return;
+  most_outgoing_ = outgoing_for(pieces_in_flight(topology));
+  if (topology.speeds.outruns_cores) fragment_for(0);
 }
 
 void MpiTransport::send(int peer, const Header& header, const Piece& payload) {

@@ -8,7 +8,7 @@
 // one would wait for the receiver's answer, which queues behind the receiver's own data, so that
 // the two directions of a link took turns. The last fragment is synchronous, which holds the sender
 // back. Nothing holds back an envelope, so in a long run of small payloads some follow by
-// themselves too.
+// themselves too. In lockstep no data is in the answer's way, so payloads stay whole.
 //
 // A rank that only sends now and then adds a *marker* to an envelope: an empty synchronous message,
 // which completes when the receiver has got that far. It waits for that only once it is far ahead.
@@ -38,6 +38,8 @@ class MpiTransport final : public Transport {
   size_t most_outgoing() const override { return most_outgoing_; }
   // Suits it to the links. Ranks need not do that at the same time.
   void adapt_to(const Topology& topology);
+  // So many share each payload from now on. With none, it travels whole.
+  void fragment_for(int tcp_links) { tcp_links_ = tcp_links; }
   void send(int peer, const Header& header, const Piece& payload) override;
   bool is_flushed(int peer) const override { return links_[peer].outgoing.empty(); }
   const Message* peek(int peer) override;

@@ -15,11 +15,13 @@ std::string describe(CallKind kind, const Schedule& schedule, const Topology& to
   const int links = topology.speeds.links;
   const std::string joined = (topology.is_cabled ? " along cables" : "") +
                              (links > 1 ? c10::str(" over ", links, " links") : "");
-  return c10::str(
-      text, ", between ", map.machines(), " machines", joined, " at ",
-      std::lround(topology.speeds.rate * 8e-6), " Mbit/s and ",
-      std::lround(topology.speeds.delay * 1e6), " us, with ", schedule.pieces_in_flight,
-      " pieces in flight, compression: ", kCodecNames[static_cast<int>(schedule.codec)]);
+  const std::string pace = topology.speeds.outruns_cores
+                               ? "in lockstep"
+                               : c10::str("with ", schedule.pieces_in_flight, " pieces in flight");
+  return c10::str(text, ", between ", map.machines(), " machines", joined, " at ",
+                  std::lround(topology.speeds.rate * 8e-6), " Mbit/s and ",
+                  std::lround(topology.speeds.delay * 1e6), " us, ", pace,
+                  ", compression: ", kCodecNames[static_cast<int>(schedule.codec)]);
 }
 
 }  // namespace

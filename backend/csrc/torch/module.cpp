@@ -58,11 +58,16 @@ std::vector<std::string> gather_from_world(const std::string& text, Duration tim
 }
 
 c10::intrusive_ptr<ProcessGroup> make_group(const std::vector<int>& ranks, Duration timeout,
-                                            size_t chunk_bytes, bool direct_device_path,
-                                            bool streams_wait, bool log, Compression compression,
-                                            bool cpu_as_nccl, bool accelerator_as_nccl) {
-  const Settings settings{chunk_bytes, direct_device_path, streams_wait,
-                          log,         cpu_as_nccl,        accelerator_as_nccl};
+                                            std::optional<size_t> chunk_bytes,
+                                            bool direct_device_path, bool streams_wait, bool log,
+                                            Compression compression, bool cpu_as_nccl,
+                                            bool accelerator_as_nccl) {
+  const Settings settings{chunk_bytes.value_or(kLargestPiece),
+                          direct_device_path,
+                          streams_wait,
+                          log,
+                          cpu_as_nccl,
+                          accelerator_as_nccl};
   const GroupOptions options{chunk_bytes, direct_device_path, compression,
                              pytorch_saturates_float8()};
   auto channels = while_making_a_group(

@@ -188,8 +188,9 @@ def test_exit_codes(shell, line, status, message):
 @pytest.mark.parametrize(
     ("variable", "value", "setting", "default", "chosen"),
     [
-        ("PYTORCH_MPI_CHUNK_BYTES", "16", "chunk_bytes", 524_288, 16),
-        ("PYTORCH_MPI_CHUNK_BYTES", "1073741824", "chunk_bytes", 524_288, 1 << 30),
+        ("PYTORCH_MPI_CHUNK_BYTES", "16", "chunk_bytes", None, 16),
+        ("PYTORCH_MPI_CHUNK_BYTES", "1073741824", "chunk_bytes", None, 1 << 30),
+        ("PYTORCH_MPI_CHUNK_BYTES", "auto", "chunk_bytes", None, None),
         ("PYTORCH_MPI_DEVICE_PATH", "direct", "device_path", "staged", "direct"),
         ("PYTORCH_MPI_DEVICE_PATH", "staged", "device_path", "staged", "staged"),
         ("PYTORCH_MPI_LOG", "1", "log", False, True),

@@ -17,7 +17,8 @@
 
 namespace pytorch_mpi::algorithms {
 
-// With one, a link would be idle after each piece for as long as the next takes to be sent.
+// With one, a link would be idle after each piece for as long as the next takes to be sent. Only
+// two ranks in lockstep have so few.
 constexpr size_t kLeastPiecesInFlight = 2;
 
 // The executor holds one *current piece*, which a step may replace.

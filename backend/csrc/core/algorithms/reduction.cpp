@@ -52,7 +52,8 @@ bool reduce_in_one_step(const Call& call, Position here, size_t round, Steps& st
 bool reduce_in_two_steps(const Call& call, Position here, size_t round, Steps& steps) {
   const size_t share_bytes = bytes_of_share(call, here.size);
   const size_t peers = here.size - 1;
-  const size_t lag = std::max<size_t>(1, (here.pieces_in_flight + peers - 1) / (2 * peers));
+  const size_t least_lag = here.pieces_in_flight > 1;
+  const size_t lag = std::max(least_lag, (here.pieces_in_flight + peers - 1) / (2 * peers));
   const auto piece_of = [&](Span whole, int owner, size_t index) {
     return whole.piece(owner, share_bytes).piece(index, here.piece_bytes);
   };

@@ -167,6 +167,12 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
       return {nullptr, 4 * piece};
     case CallKind::kAllReduce:
       if (is_worth_doubling(call, topology)) return {reduce_by_doubling, SIZE_MAX};
+      if (topology.speeds.outruns_cores) {
+        // In one step, each rank would add the other's rounded values to its own exact ones.
+        const bool has_one_step =
+            call.input.size <= piece_within(topology, piece) && !is_lossy(codec);
+        return {has_one_step ? reduce_in_one_step : reduce_in_two_steps, piece};
+      }
       if (!floods(call.input.size)) break;
       // A running result would lose precision at every machine.
       if (call.kernel.can_fold && !is_lossy(codec) && machine_map.is_consecutive() &&
@@ -208,6 +214,7 @@ Codec choose_exact_codec(size_t bytes, const Topology& topology) {
 }
 
 size_t pieces_in_flight(const Topology& topology) {
+  if (topology.speeds.outruns_cores) return 1;
   const bool may_shrink = choose_exact_codec(SIZE_MAX, topology) != Codec::kNone;
   const double piece =
       piece_within(topology, piece_for_link(topology)) * (may_shrink ? kShrunkShare : 1);
@@ -224,7 +231,7 @@ Schedule choose(const Call& call, int rank, const Topology& topology) {
   if (topology.machine_map.machines() > 1) schedule.codec = choose_codec(call, topology);
   schedule.pieces_in_flight = pieces_in_flight(topology);
   schedule.goes_both_ways = goes_both_ways(topology);
-  if (topology.crosses_a_switch() || schedule.pieces_in_flight > kLeastPiecesInFlight) {
+  if (topology.crosses_a_switch() || schedule.pieces_in_flight != kLeastPiecesInFlight) {
     std::tie(schedule.algorithm, schedule.piece_bytes) =
         choose_for_switch(call, topology, schedule.codec);
   } else if (topology.machine_map.machines() > 1) {

@@ -14,16 +14,23 @@ struct Speeds {
   double delay = 0;  // In seconds, one way.
   int links = 1;     // The TCP connections that share this rate. RDMA has none.
   double codec_rate = 0;
+  // Whether two ranks have a TCP link that is faster than their cores. It then pays to save the
+  // cores' work, and not to keep the link full: they swap one long piece at a time, in *lockstep*.
+  bool outruns_cores = false;
 };
 
 inline Speeds slowest_of(const std::vector<Speeds>& all) {
   Speeds slowest = all.at(0);
   for (const Speeds& each : all) {
     slowest = {std::min(slowest.rate, each.rate), std::max(slowest.delay, each.delay),
-               std::min(slowest.links, each.links), std::min(slowest.codec_rate, each.codec_rate)};
+               std::min(slowest.links, each.links), std::min(slowest.codec_rate, each.codec_rate),
+               slowest.outruns_cores && each.outruns_cores};
   }
   return slowest;
 }
+
+// Unless the user sets a limit.
+constexpr size_t kLargestPiece = 512 << 10, kLargestPieceInLockstep = 2 << 20;
 
 struct Topology {
   MachineMap machine_map;

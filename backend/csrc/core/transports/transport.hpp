@@ -14,7 +14,7 @@ namespace pytorch_mpi {
 
 // Ranks compare this at start-up. Raise it with any change to what they send each other: headers,
 // notices, greetings, shared memory, or which steps an algorithm takes.
-constexpr uint32_t kWireProtocol = 9;
+constexpr uint32_t kWireProtocol = 10;
 
 struct Header {
   uint32_t call;          // The number of the collective, or of the transfer, that it belongs to.
