@@ -8,21 +8,29 @@ from networks import run_on_hosts
 
 pytestmark = pytest.mark.slow
 
+SETTINGS = Path("/proc/sys/net/ipv4")
+
 
 @pytest.mark.parametrize(
-    ("hosts", "default", "used"),
+    ("hosts", "default", "is_root", "used"),
     [
-        ("123", "bbr", "cubic"),
-        ("112", "bbr", "cubic"),
-        ("12", "bbr", "bbr"),
-        ("123", "reno", "reno"),
+        ("123", "bbr", True, "cubic"),
+        ("123", "bbr", False, "cubic"),
+        ("112", "bbr", True, "cubic"),
+        ("12", "bbr", True, "bbr"),
+        ("123", "reno", True, "reno"),
     ],
 )
-def test_more_than_two_ranks_leave_bbr(tmp_path, hosts, default, used):
-    if default not in Path("/proc/sys/net/ipv4/tcp_available_congestion_control").read_text():
+def test_more_than_two_ranks_leave_bbr(tmp_path, hosts, default, is_root, used):
+    if default not in (SETTINGS / "tcp_available_congestion_control").read_text():
         pytest.skip("this kernel has no BBR")
-    source = r"""
-        import re, subprocess
+    if not is_root and used not in (SETTINGS / "tcp_allowed_congestion_control").read_text():
+        used = "reno"
+    source = rf"""
+        import ctypes, re, subprocess
+        if not {is_root}:
+            version_3, no_capabilities = (ctypes.c_int * 2)(0x20080522), (ctypes.c_int * 6)()
+            assert ctypes.CDLL(None).capset(version_3, no_capabilities) == 0
         dist.init_process_group("mpi")
         parts = torch.rand(dist.get_world_size(), 1 << 20)
         dist.all_to_all_single(torch.empty_like(parts), parts)
@@ -39,36 +47,53 @@ def test_more_than_two_ranks_leave_bbr(tmp_path, hosts, default, used):
     assert names == [used] * connections
 
 
-@pytest.mark.parametrize("chunk_bytes", ["auto", 100_000])
-def test_two_ranks_in_lockstep_give_right_results(tmp_path, chunk_bytes):
+def test_two_ranks_in_lockstep_give_right_results(tmp_path):
     source = """
         import random_cases
         dist.init_process_group("mpi")
-        for group in dist.group.WORLD, dist.new_group():
+        for collective in random_cases.EVERY:
+            random_cases.check(collective, dist.group.WORLD, 6, most_elements=500_000)
+        later_group = dist.new_group()
+        for seed, dtype in enumerate([torch.bfloat16, torch.float32]):
+            case = random_cases.Case(seed, later_group, "cpu", 2_500_000)
+            case.shape, case.dtype = (2_400_001,), dtype
+            case.operation, case.op = "SUM", dist.ReduceOp.SUM
             for collective in random_cases.EVERY:
-                random_cases.check(collective, group, 4, most_elements=3_000_000)
+                collective(case)
         values = torch.arange(5_000_001, dtype=torch.int32)
         tensor = values + dist.get_rank()
         dist.all_reduce(tensor, async_op=True).get_future().wait()
         say(tensor.equal(2 * values + 1))
     """
-    variables = {"PYTORCH_MPI_LOG": 1, "PYTORCH_MPI_CHUNK_BYTES": chunk_bytes}
     for _ in range(5):
-        outcome = run_on_hosts(tmp_path, source, "12", CONGESTION="cubic", **variables)
+        outcome = run_on_hosts(tmp_path, source, "12", CONGESTION="cubic", PYTORCH_MPI_LOG=1)
         assert outcome.lines == ["True", "True"]
-        if pieces := re.findall(r"up to (\d+) bytes, .* in lockstep", outcome.stderr):
+        taken = r"(\w+) of 2 ranks: ([\w ]+), in pieces of up to 2097152 bytes, .* in lockstep"
+        if found := set(re.findall(taken, outcome.stderr)):
             assert "pieces in flight" not in outcome.stderr
-            longest = max(map(int, pieces))
-            assert longest == (2 << 20 if chunk_bytes == "auto" else chunk_bytes)
+            assert found >= {
+                ("all_reduce", "direct reduction in one step"),
+                ("all_reduce", "direct reduction in two steps"),
+                ("all_gather", "ring"),
+                ("reduce_scatter", "pairwise reduction"),
+                ("all_to_all", "pairwise exchange"),
+            }
             return
     pytest.skip("the link did not outrun the cores in any of five jobs")
 
 
-def test_a_link_that_the_cores_can_fill_is_not_used_in_lockstep(tmp_path):
+@pytest.mark.parametrize(
+    "variables",
+    [{"RATE": "10gbit", "QUEUE": "1mb"}, {"PYTORCH_MPI_CHUNK_BYTES": 512 << 10}],
+    ids=["10 Gbit/s", "short pieces"],
+)
+def test_there_is_no_lockstep_with(tmp_path, variables):
     source = """
         dist.init_process_group("mpi")
         dist.barrier()
     """
-    shape = {"RATE": "10gbit", "QUEUE": "1mb", "CONGESTION": "cubic"}
-    outcome = run_on_hosts(tmp_path, source, "12", PYTORCH_MPI_LOG=1, **shape)
+    outcome = run_on_hosts(
+        tmp_path, source, "12", CONGESTION="cubic", PYTORCH_MPI_LOG=1, **variables
+    )
+    assert outcome.stderr.count("up to 524288 bytes") == 2
     assert outcome.stderr.count("pieces in flight") == 2

@@ -113,6 +113,26 @@ TEST_CASE("with a delay, a rank is ahead by at least what the link holds") {
   }
 }
 
+TEST_CASE("behind a switch, only pieces that surely shrink get a wider window") {
+  const auto window = [](int size, Compression setting, size_t word_bytes) {
+    static const FloatFormat kFloats{};
+    Call call = call_of(CallKind::kAllReduce, size, 16 << 20);
+    call.word_bytes = word_bytes;
+    call.kernel.floats = &kFloats;
+    const Topology topology{in_blocks(size, 1), false, 512 << 10, linked_at(kGigabit, 2e-3),
+                            setting};
+    return choose(call, 0, topology).pieces_in_flight;
+  };
+  for (const int size : {3, 4, 8}) {
+    const size_t plain = window(size, Compression::kOff, 4);
+    CHECK(window(size, Compression::kAuto, 2) > plain);
+    CHECK(window(size, Compression::kAuto, 4) == plain);
+    CHECK(window(size, Compression::kAuto, 1) == plain);
+    CHECK(window(size, Compression::kInt8, 2) == plain);
+  }
+  CHECK(window(2, Compression::kAuto, 4) > window(2, Compression::kOff, 4));
+}
+
 TEST_CASE("in lockstep, a rank sends a piece only when it has the other's last one") {
   for (const CallKind kind : {CallKind::kAllReduce, CallKind::kAllGather, CallKind::kReduceScatter,
                               CallKind::kAllToAll}) {

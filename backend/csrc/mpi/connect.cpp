@@ -114,8 +114,10 @@ std::shared_ptr<MpiChannels> connect(const std::vector<int>& world_ranks,
           measure_speeds(handshake, members, topology.machine_map, *transport, timeout);
       if (size == session.size) speeds_of_world = new Speeds(topology.speeds);
     }
-    if (topology.speeds.outruns_cores)
-      topology.largest_piece = options.chunk_bytes.value_or(kLargestPieceInLockstep);
+    // Shorter pieces gain nothing from lockstep.
+    topology.speeds.outruns_cores &=
+        options.chunk_bytes.value_or(SIZE_MAX) >= kLargestPieceInLockstep;
+    if (topology.speeds.outruns_cores) topology.largest_piece = kLargestPieceInLockstep;
     transport->adapt_to(topology);
     channels->for_collectives = std::move(transport);
   }

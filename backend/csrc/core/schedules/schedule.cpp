@@ -133,6 +133,7 @@ bool is_worth_doubling(const Call& call, const Topology& topology) {
 // In whole pages, so that int8's blocks, and with them its results, do not depend on the rate.
 size_t piece_for_link(const Topology& topology) {
   constexpr size_t kPage = 4 << 10;
+  if (topology.speeds.outruns_cores) return kLargestPieceInLockstep;
   const size_t bytes = topology.speeds.rate * kSecondsInPiece;
   const size_t piece =
       std::max(kPieceOnSlowLink * std::max(topology.speeds.links, 1), bytes - bytes % kPage);
@@ -140,20 +141,20 @@ size_t piece_for_link(const Topology& topology) {
 }
 
 // That is two pieces for each peer, of which a port's queue can take two.
-bool do_links_hold_a_round(const Topology& topology) {
-  const size_t in_flight = pieces_in_flight(topology), peers = topology.machine_map.size() - 1;
+bool do_links_hold_a_round(const Topology& topology, size_t in_flight) {
+  const size_t peers = topology.machine_map.size() - 1;
   return topology.machine_map.most_on_a_machine() == 1 && in_flight > kLeastPiecesInFlight &&
          in_flight + 2 >= 2 * peers;
 }
 
 // The algorithm is null where a direct one does not flood a port.
 std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology& topology,
-                                                Codec codec) {
+                                                Codec codec, size_t in_flight) {
   const MachineMap& machine_map = topology.machine_map;
   // What counts is a piece's size on the wire, which only a lossy codec can promise.
   const size_t shrinkage = codec == Codec::kInt8 ? call.word_bytes : is_lossy(codec) ? 2 : 1;
   const size_t piece = shrinkage * piece_for_link(topology);
-  const size_t unpaced_pieces = std::min(pieces_in_flight(topology), kMostPiecesUnpaced);
+  const size_t unpaced_pieces = std::min(in_flight, kMostPiecesUnpaced);
   const auto floods = [&](size_t bytes) {
     return bytes * machine_map.most_on_a_machine() > unpaced_pieces * piece;
   };
@@ -181,7 +182,7 @@ std::pair<Algorithm*, size_t> choose_for_switch(const Call& call, const Topology
       }
       // Each connection then keeps one rate throughout, so TCP need not find that anew, and the
       // links do not drain between two halves.
-      if (do_links_hold_a_round(topology) && !topology.is_cabled)
+      if (do_links_hold_a_round(topology, in_flight) && !topology.is_cabled)
         return {reduce_in_two_steps, piece};
       return {all_reduce_pairwise, piece};
     case CallKind::kReduce:
@@ -213,9 +214,10 @@ Codec choose_exact_codec(size_t bytes, const Topology& topology) {
   return pays || topology.compression == Compression::kLossless ? Codec::kLossless : Codec::kNone;
 }
 
-size_t pieces_in_flight(const Topology& topology) {
+size_t pieces_in_flight(const Topology& topology, bool counts_on_shrinking) {
   if (topology.speeds.outruns_cores) return 1;
-  const bool may_shrink = choose_exact_codec(SIZE_MAX, topology) != Codec::kNone;
+  const bool may_shrink =
+      counts_on_shrinking && choose_exact_codec(SIZE_MAX, topology) != Codec::kNone;
   const double piece =
       piece_within(topology, piece_for_link(topology)) * (may_shrink ? kShrunkShare : 1);
   const double delays = topology.machine_map.size() == 2 ? kPairsDelaysInFlight : kDelaysInFlight;
@@ -229,11 +231,14 @@ size_t pieces_in_flight(const Topology& topology) {
 Schedule choose(const Call& call, int rank, const Topology& topology) {
   Schedule schedule{nullptr, SIZE_MAX, &topology.machine_map};
   if (topology.machine_map.machines() > 1) schedule.codec = choose_codec(call, topology);
-  schedule.pieces_in_flight = pieces_in_flight(topology);
+  // More on the wire than was meant overflows a port, and TCP then stays slow for later calls too.
+  const bool has_no_shared_port = !topology.crosses_a_switch() || topology.is_cabled;
+  const bool shrinks_well = call.word_bytes == 2 && !is_lossy(schedule.codec);
+  schedule.pieces_in_flight = pieces_in_flight(topology, has_no_shared_port || shrinks_well);
   schedule.goes_both_ways = goes_both_ways(topology);
   if (topology.crosses_a_switch() || schedule.pieces_in_flight != kLeastPiecesInFlight) {
     std::tie(schedule.algorithm, schedule.piece_bytes) =
-        choose_for_switch(call, topology, schedule.codec);
+        choose_for_switch(call, topology, schedule.codec, schedule.pieces_in_flight);
   } else if (topology.machine_map.machines() > 1) {
     schedule.piece_bytes = piece_for_link(topology);
   }

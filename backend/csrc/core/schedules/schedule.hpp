@@ -23,8 +23,9 @@ struct Schedule {
 
 // It reads only what the ranks must agree on, so not where their tensors live.
 Schedule choose(const Call& call, int rank, const Topology& topology);
-// How many of a paced algorithm's pieces it takes to keep these links full.
-size_t pieces_in_flight(const Topology& topology);
+// How many of a paced algorithm's pieces it takes to keep these links full. It takes more if the
+// lossless codec shrinks them.
+size_t pieces_in_flight(const Topology& topology, bool counts_on_shrinking = true);
 // For a call or a send that must arrive exactly, and has so many bytes in all.
 Codec choose_exact_codec(size_t bytes, const Topology& topology);
 
