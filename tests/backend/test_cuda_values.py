@@ -138,23 +138,28 @@ def test_across_hosts_with_compression(tmp_path, wait):
 
 
 @pytest.mark.parametrize("wait", cuda_jobs.WAITS)
-def test_across_hosts_whose_link_is_fast_enough_for_long_pieces(tmp_path, wait):
-    """Those leave from the pinned window and arrive in it. The tensor is larger than that."""
+@pytest.mark.parametrize("hosts", ["12", "123"])
+def test_across_hosts_whose_link_is_fast_enough_for_long_pieces(tmp_path, wait, hosts):
+    """Those leave from the pinned window and arrive in it. The tensor is larger than that.
+
+    On a quiet machine, two hosts work in lockstep.
+    """
     source = """
         import random_cases
         dist.init_process_group("mpi")
-        rank = dist.get_rank()
+        rank, size = dist.get_rank(), dist.get_world_size()
         device = "cpu" if rank == 1 else "cuda"
         for call in random_cases.EVERY:
             random_cases.check(call, dist.group.WORLD, 4, 600_000, device, random_cases.DENSE)
         values = torch.arange(15_000_000, dtype=torch.int32)
         tensor = (values + rank).to(device)
         dist.all_reduce(tensor)
-        say(tensor.cpu().equal(3 * values + 3))
+        say(tensor.cpu().equal(size * values + sum(range(size))))
     """
     variables = cuda_jobs.variables(wait, PYTORCH_MPI_LOG=1, PYTORCH_MPI_COMPRESSION="off")
-    outcome = run_on_hosts(tmp_path, source, "123", **variables, **cuda_jobs.LATE)
-    assert outcome.lines == ["True"] * 3
+    variables |= {"CONGESTION": "cubic", **cuda_jobs.LATE}
+    outcome = run_on_hosts(tmp_path, source, hosts, **variables)
+    assert outcome.lines == ["True"] * len(hosts)
     assert max(map(int, re.findall(r"in pieces of up to (\d+)", outcome.stderr))) > 64 << 10
 
 

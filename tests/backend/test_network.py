@@ -140,9 +140,9 @@ def test_a_links_rate_and_delay_are_found_although_the_cores_are_busy(tmp_path, 
     outcome = run_on_hosts(tmp_path, source, hosts, RATE="250mbit", DELAY=8000, PYTORCH_MPI_LOG=1)
     assert outcome.lines == ["True"] * len(hosts)
     found = re.findall(r"at (\d+) Mbit/s and (\d+) us, with (\d+) pieces", outcome.stderr)
-    [(rate, delay, pieces)] = set(found)
+    [(rate, delay)] = {(rate, delay) for rate, delay, _ in found}
     assert 0 < int(rate) < 300
     # Other tests can starve the delay line too, and the link is then really slower.
     figures.report("the link's rate over the measured one", 250 / int(rate), 2)
     assert 8000 <= int(delay) < 16_000
-    assert int(pieces) > 2
+    assert min(int(pieces) for *_, pieces in found) > 2

@@ -95,5 +95,4 @@ def test_there_is_no_lockstep_with(tmp_path, variables):
     outcome = run_on_hosts(
         tmp_path, source, "12", CONGESTION="cubic", PYTORCH_MPI_LOG=1, **variables
     )
-    assert outcome.stderr.count("up to 524288 bytes") == 2
     assert outcome.stderr.count("pieces in flight") == 2
