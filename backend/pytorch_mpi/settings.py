@@ -48,10 +48,8 @@ def gradients() -> str:
 
 def gradient_rank() -> int | None:
     """Return None for `auto`."""
-    if os.environ.get(_GRADIENT_RANK, "") in ("", "auto"):
-        return None
     rank = _number(_GRADIENT_RANK, _GRADIENT_RANK_RANGE, "a number")
-    return rank + rank % 2  # A byte holds two columns.
+    return None if rank is None else rank + rank % 2  # A byte holds two columns.
 
 
 def replaces() -> frozenset[str] | None:
@@ -90,7 +88,7 @@ def read() -> Settings:
     gradients()
     gradient_rank()
     return Settings(
-        chunk_bytes=_chunk_bytes(),
+        chunk_bytes=_number("PYTORCH_MPI_CHUNK_BYTES", _CHUNK_BYTES_RANGE, "a number of bytes"),
         device_path=_choice("PYTORCH_MPI_DEVICE_PATH", ("staged", "direct")),
         log=_choice("PYTORCH_MPI_LOG", ("0", "1")) == "1",
         device_wait=_choice("PYTORCH_MPI_DEVICE_WAIT", ("host", "stream")),
@@ -116,14 +114,11 @@ def _choice(name: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def _chunk_bytes() -> int | None:
-    if os.environ.get("PYTORCH_MPI_CHUNK_BYTES", "") in ("", "auto"):
+def _number(name: str, allowed: range, kind: str) -> int | None:
+    """Return None for `auto`, which is the default."""
+    value = os.environ.get(name) or "auto"
+    if value == "auto":
         return None
-    return _number("PYTORCH_MPI_CHUNK_BYTES", _CHUNK_BYTES_RANGE, "a number of bytes")
-
-
-def _number(name: str, allowed: range, kind: str) -> int:
-    value = os.environ[name]
     if not (value.isdecimal() and int(value) in allowed):
         raise ValueError(
             f"{name} is {value!r}. Set it to {kind} from {allowed[0]} to {allowed[-1]}, "

@@ -280,3 +280,12 @@ def check(collective, group, count, most_elements, device="cpu", layouts=LAYOUTS
             collective(case)
         except Exception as error:
             raise AssertionError(f"case {seed!r}: {case}") from error
+
+
+def check_every(seed, group, most_elements, length, dtype, operation="SUM"):
+    """Check every collective at a length that random shapes seldom reach."""
+    case = Case(seed, group, "cpu", most_elements)
+    case.shape, case.dtype = (length,), dtype
+    case.operation, case.op = operation, getattr(dist.ReduceOp, operation)
+    for collective in EVERY:
+        collective(case)

@@ -50,11 +50,7 @@ def test_every_call_keeps_its_bits_and_to_the_cables(tmp_path, hosts, cables, co
                 for collective in random_cases.EVERY:
                     random_cases.check(collective, group, 4, most_elements=300_000)
                 for seed, dtype in enumerate([torch.bfloat16, torch.float32]):
-                    case = random_cases.Case(seed, group, "cpu", 300_000)
-                    case.shape, case.dtype = (300_001,), dtype
-                    case.operation, case.op = "SUM", dist.ReduceOp.SUM
-                    for collective in random_cases.EVERY:
-                        collective(case)
+                    random_cases.check_every(seed, group, 300_000, 300_001, dtype)
         count("all", check_all, torch.empty(1 << 20, dtype=torch.uint8))
     """
     variables = {"CABLES": cables, "CABLE_RATE": "1gbit", "PYTORCH_MPI_COMPRESSION": compression}

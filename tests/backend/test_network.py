@@ -22,14 +22,9 @@ def test_collectives_and_the_store_work_over_tcp(tmp_path, hosts, large_all_redu
         dist.init_process_group("mpi")
         for collective in random_cases.EVERY:
             random_cases.check(collective, dist.group.WORLD, 15, most_elements=500_000)
-        for seed in range(3):
-            case = random_cases.Case(seed, dist.group.WORLD, "cpu", 500_000)
-            case.shape = (300_001,)
-            case.dtype = torch.bfloat16 if seed == 0 else torch.float32
-            case.operation = "AVG" if seed == 1 else "SUM"
-            case.op = getattr(dist.ReduceOp, case.operation)
-            for collective in random_cases.EVERY:
-                collective(case)
+        random_cases.check_every(0, dist.group.WORLD, 500_000, 300_001, torch.bfloat16)
+        random_cases.check_every(1, dist.group.WORLD, 500_000, 300_001, torch.float32, "AVG")
+        random_cases.check_every(2, dist.group.WORLD, 500_000, 300_001, torch.float32)
         tensor = torch.ones(1)
         gloo = dist.new_group(backend="gloo")
         dist.all_reduce(tensor, group=gloo)

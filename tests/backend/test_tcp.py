@@ -55,11 +55,7 @@ def test_two_ranks_in_lockstep_give_right_results(tmp_path):
             random_cases.check(collective, dist.group.WORLD, 6, most_elements=500_000)
         later_group = dist.new_group()
         for seed, dtype in enumerate([torch.bfloat16, torch.float32]):
-            case = random_cases.Case(seed, later_group, "cpu", 2_500_000)
-            case.shape, case.dtype = (2_400_001,), dtype
-            case.operation, case.op = "SUM", dist.ReduceOp.SUM
-            for collective in random_cases.EVERY:
-                collective(case)
+            random_cases.check_every(seed, later_group, 2_500_000, 2_400_001, dtype)
         values = torch.arange(5_000_001, dtype=torch.int32)
         tensor = values + dist.get_rank()
         dist.all_reduce(tensor, async_op=True).get_future().wait()
